@@ -1,0 +1,41 @@
+// The C interface. This file is built for the baseline, so it runs on every processor.
+#include "kernels.h"
+#include "parallel.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+#ifdef HAS_X86_KERNELS
+#define KERNELS_BY_LEVEL(name) \
+  {tapeless::baseline::name, tapeless::avx2::name, tapeless::avx512::name}
+#else
+#define KERNELS_BY_LEVEL(name) {tapeless::baseline::name}
+#endif
+
+// Raise this, here and in backends/library.py, whenever a signature or a structure changes.
+EXPORT int tapeless_interface_version() {
+  return 1;
+}
+
+// 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
+EXPORT int tapeless_highest_level() {
+#ifdef HAS_X86_KERNELS
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return 2;
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return 1;
+  }
+#endif
+  return 0;
+}
+
+EXPORT void tapeless_use_openmp(decltype(tapeless::OpenMP::parallel) parallel,
+                                int (*thread_number)(), int (*thread_count)()) {
+  tapeless::use_openmp({parallel, thread_number, thread_count});
+}
+
+EXPORT int tapeless_stream(int level, tapeless::StreamCall* call) {
+  static constexpr bool (*kernels[])(tapeless::StreamCall&) = KERNELS_BY_LEVEL(stream);
+  return kernels[level](*call);
+}

@@ -1,0 +1,23 @@
+// Threads come from the OpenMP runtime that torch has already loaded. Linking one of our own
+// would put a second pool of spinning threads on the same cores.
+#pragma once
+
+#include <cstdint>
+
+namespace tapeless {
+
+struct OpenMP {
+  void (*parallel)(void (*body)(void*), void* context, unsigned threads, unsigned flags);
+  int (*thread_number)();
+  int (*thread_count)();
+};
+
+void use_openmp(const OpenMP& runtime);
+
+using RangeBody = void (*)(void* context, int64_t begin, int64_t end);
+
+// Cuts [0, size) into one range per thread, at multiples of `grain`. Uses fewer threads than
+// asked for when there are fewer grains, and one when no runtime was given.
+void parallel_ranges(int64_t size, int64_t grain, int threads, RangeBody body, void* context);
+
+}  // namespace tapeless

@@ -1,0 +1,200 @@
+// Reversible addition. ops/stream/reference.py explains the arithmetic, and this file matches
+// it bit for bit.
+//
+// Layout: five flat arrays of `size` elements. `value` and `new_value` have the value type, the
+// two residuals its compute type, and `term` the term type. An element whose addition cannot be
+// undone gets NaN as its new residual, which tells the caller to keep its old state.
+#include "kernels.h"
+#include "parallel.h"
+#include "simd.h"
+
+namespace tapeless::INSTRUCTION_SET {
+namespace {
+
+constexpr int kGuardDigits = 9;
+constexpr int64_t kGrain = 8192;
+constexpr int kWordLanes = kVectorBytes / 4;
+
+// Sums wrap around, so a digest depends on neither the vector width nor the thread count.
+class Digest {
+ public:
+  explicit Digest(int64_t first_word) {
+    for (int lane = 0; lane < kWordLanes; ++lane) {
+      lanes_[lane] = lane;
+    }
+    salts_ = (lanes_ + static_cast<uint32_t>(first_word)) * kSaltStep;
+  }
+
+  template <class Vector>
+  ALWAYS_INLINE void absorb(Vector x, int count) {
+    const uint32_t word_count = count * sizeof(x[0]) / 4;
+    Words mixed = bit_cast<Words>(x == x ? x : not_a_number<Vector>()) + salts_;
+    mixed = (mixed ^ (mixed >> 16)) * 0x2c1b3c6du;
+    mixed = (mixed ^ (mixed >> 16)) * 0x297a2d39u;
+    mixed ^= mixed >> 16;
+    if (word_count < kWordLanes) {
+      mixed = lanes_ < word_count ? mixed : Words{};
+    }
+    sums_ += mixed;
+    salts_ += kSaltStep * kWordLanes;
+  }
+
+  uint32_t total() const {
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kWordLanes; ++lane) {
+      sum += sums_[lane];
+    }
+    return sum;
+  }
+
+ private:
+  static constexpr uint32_t kSaltStep = 0x61c88647u;
+  Words lanes_{};
+  Words salts_{};
+  Words sums_{};
+};
+
+template <class Value>
+struct Arithmetic {
+  using Compute = typename Value::Compute;
+  using Vector = typename Value::Vector;
+
+  struct State {
+    Vector value;
+    Vector residual;
+  };
+
+  static constexpr float kThresholdScale =
+      static_cast<float>(1 << (Compute::kDigits - Value::kDigits)) / (1 << kGuardDigits);
+
+  static ALWAYS_INLINE State two_sum(Vector left, Vector right) {
+    const Vector sum = left + right;
+    const Vector right_part = sum - left;
+    return {sum, (left - (sum - right_part)) + (right - right_part)};
+  }
+
+  static ALWAYS_INLINE Vector trim(Vector term, Vector value) {
+    const Vector threshold = binade(value) * kThresholdScale;
+    const Vector magnitude = absolute(term);
+    const Vector trimmed = (magnitude + threshold) - threshold;
+    return with_sign_of(magnitude < threshold ? trimmed : magnitude, term);
+  }
+
+  static ALWAYS_INLINE State shift(State state, Vector term) {
+    const State first = two_sum(state.value, term);
+    const State total = two_sum(first.value, first.residual + state.residual);
+    const Vector value = round_to<Value>(total.value);
+    return {value, (total.value - value) + total.residual};
+  }
+
+  static ALWAYS_INLINE State unshift(State state, Vector term) {
+    const Vector earlier_value = round_to<Value>((state.value - term) + state.residual);
+    return shift(state, -trim(term, earlier_value));
+  }
+
+  // One comparison to a selection throughout: GCC 12 turns combined masks into scalar code.
+  static ALWAYS_INLINE State add(State old, Vector term) {
+    const State next = shift(old, trim(term, old.value));
+    const State back = unshift(next, term);
+    const auto mismatch =
+        (bits_of(back.value) ^ bits_of(old.value)) | bits_of(back.residual - old.residual);
+    const Vector plain = round_to<Value>(old.value + term);
+    const Vector fallback = old.value == old.value ? plain : old.value;
+    const auto unchanged_non_finite = (bits_of(fallback) ^ bits_of(old.value)) |
+                                      (bits_of(binade(old.value)) ^ bits_of(infinity<Vector>()));
+    const Vector marker = unchanged_non_finite == 0 ? Vector{} : not_a_number<Vector>();
+    return {mismatch == 0 ? next.value : fallback, mismatch == 0 ? next.residual : marker};
+  }
+
+  static ALWAYS_INLINE State subtract(State state, Vector term) {
+    const State back = unshift(state, term);
+    const auto finite = absolute(state.value) < infinity<Vector>();
+    return {finite ? back.value : state.value, finite ? back.residual : state.residual};
+  }
+};
+
+template <class Value, class Term, StreamMode mode>
+void run_range(void* context, int64_t begin, int64_t end) {
+  using Math = Arithmetic<Value>;
+  using Compute = typename Value::Compute;
+  using Vector = typename Value::Vector;
+  constexpr int lanes = kLanes<Value>;
+
+  StreamCall& call = *static_cast<StreamCall*>(context);
+  // Copied so that the compiler need not reload them after each store.
+  const void* const terms = call.term;
+  const void* const values = call.value;
+  const void* const residuals = call.residual;
+  void* const new_values = call.new_value;
+  void* const new_residuals = call.new_residual;
+
+  Digest digest(begin * (kWordLanes / lanes));
+  Vector nan_if_lossy{};
+  const auto process = [&](int64_t index, int count) __attribute__((always_inline)) {
+    const Vector term = load<Term>(terms, index, count);
+    digest.absorb(term, count);
+    if constexpr (mode != StreamMode::digest) {
+      typename Math::State state{load<Value>(values, index, count),
+                                 load<Compute>(residuals, index, count)};
+      if constexpr (mode == StreamMode::add) {
+        state = Math::add(state, term);
+        nan_if_lossy += state.residual * 0.0f;
+      } else {
+        state = Math::subtract(state, term);
+      }
+      store<Value>(new_values, index, count, state.value);
+      store<Compute>(new_residuals, index, count, state.residual);
+    }
+  };
+
+  int64_t index = begin;
+  for (; index + lanes <= end; index += lanes) {
+    process(index, lanes);
+  }
+  if (index < end) {
+    process(index, static_cast<int>(end - index));
+  }
+
+  __atomic_fetch_add(&call.digest, digest.total(), __ATOMIC_RELAXED);
+  for (int lane = 0; lane < lanes; ++lane) {
+    if (nan_if_lossy[lane] != 0) {
+      __atomic_store_n(&call.any_lossy, 1u, __ATOMIC_RELAXED);
+    }
+  }
+}
+
+template <class Value, class Term>
+bool run(StreamCall& call) {
+  static constexpr RangeBody bodies[] = {run_range<Value, Term, StreamMode::add>,
+                                         run_range<Value, Term, StreamMode::subtract>,
+                                         run_range<Term, Term, StreamMode::digest>};
+  parallel_ranges(call.size, kGrain, call.threads, bodies[static_cast<int>(call.mode)], &call);
+  return true;
+}
+
+// Autocast adds half-precision terms to a float32 stream.
+template <class Half>
+bool run_half_term(StreamCall& call) {
+  if (call.value_type == DType::float32) {
+    return run<Float32, Half>(call);
+  }
+  return call.value_type == call.term_type && run<Half, Half>(call);
+}
+
+}  // namespace
+
+bool stream(StreamCall& call) {
+  switch (call.term_type) {
+    case DType::float32:
+      return call.value_type == DType::float32 && run<Float32, Float32>(call);
+    case DType::float64:
+      return call.value_type == DType::float64 && run<Float64, Float64>(call);
+    case DType::bfloat16:
+      return run_half_term<BFloat16>(call);
+    case DType::float16:
+      return run_half_term<Float16>(call);
+  }
+  return false;
+}
+
+}  // namespace tapeless::INSTRUCTION_SET

@@ -1,0 +1,1 @@
+"""Choosing a back end, and loading the native library."""

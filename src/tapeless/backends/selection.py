@@ -1,0 +1,71 @@
+"""Which back end runs an operator."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from tapeless.backends import library
+from tapeless.errors import BackendError
+
+BACKENDS = ("reference", "native", "triton")
+
+_requested: ContextVar[str | None] = ContextVar("tapeless_backend", default=None)
+_reported_fallbacks: set[str] = set()
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
+    """Inside the ``with`` block, run tapeless's operators on the back end ``name``.
+
+    ``"reference"`` is plain torch, on any device; ``"native"`` is the C++ library, on the CPU.
+    An operator that cannot run on the named back end raises ``BackendError``. Backward uses the
+    back end that forward used, wherever it is called.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"Unknown back end {name!r}; choose from {', '.join(BACKENDS)}.")
+    return requesting(name)
+
+
+def requested() -> str | None:
+    return _requested.get()
+
+
+@contextmanager
+def requesting(name: str | None) -> Iterator[None]:
+    """Like ``use_backend``, where None means the automatic choice."""
+    token = _requested.set(name)
+    try:
+        yield
+    finally:
+        _requested.reset(token)
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why the back end cannot run on ``device``, or None if it can."""
+    if name == "triton":
+        return "this release has no Triton kernels"
+    if name == "native":
+        if device.type != "cpu":
+            return f"the native kernels run on the CPU, not on {device.type}"
+        loaded = library.load()
+        if isinstance(loaded, library.Unavailable):
+            return loaded.reason
+    return None
+
+
+def select(device: torch.device) -> str:
+    name = _requested.get()
+    reason = obstacle(name or "native", device)
+    if reason is None:
+        return name or "native"
+    if name is not None:
+        raise BackendError(
+            f"The {name} back end cannot run: {reason}. Leave the choice to tapeless, or use "
+            "use_backend('reference')."
+        )
+    if reason not in _reported_fallbacks:
+        _reported_fallbacks.add(reason)
+        warnings.warn(f"Using the slower reference back end: {reason}.", stacklevel=2)
+    return "reference"

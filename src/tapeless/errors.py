@@ -1,0 +1,13 @@
+"""Tapeless's own errors. Wrong shapes, dtypes and options raise ValueError or TypeError."""
+
+
+class TapelessError(RuntimeError):
+    """Base class of the errors that tapeless defines."""
+
+
+class ReplayError(TapelessError):
+    """A step could not be run again faithfully, so its gradient would have been wrong."""
+
+
+class BackendError(TapelessError):
+    """A back end that was asked for by name cannot run."""

@@ -1,0 +1,1 @@
+"""Fused operators. Each has a plain torch reference, which is its specification."""

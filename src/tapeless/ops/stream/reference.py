@@ -1,0 +1,112 @@
+"""The stream operator in plain torch, on flat real tensors.
+
+An element is an unevaluated sum ``value + residual``: the number that the model sees, and what
+rounding to it left out. That gives about twice a float's digits, so a term can nearly always be
+added, and later subtracted, with no rounding at all. Terms far smaller than the value are first
+trimmed to ``GUARD_DIGITS`` binary digits below the value's last, or they would use up the spare
+digits at once.
+
+Exactness does not rest on that argument. ``add`` tries the subtraction at once, and reports each
+element that does not come back: one that has outgrown its digits, or turned non-finite. Such a
+lossy element takes a plain floating-point addition, which frees its digits again, and the caller
+keeps its old state.
+
+No element depends on another, so an outlier or a NaN in one sample cannot touch the rest.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+GUARD_DIGITS = 9
+
+_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_EXPONENT_MASKS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """Return the new value and residual, the lossy elements' indices, and the term's digest."""
+    term = term.to(residual.dtype)
+    new_value, new_residual = _shift(value, residual, _trim(term, value))
+    back_value, back_residual = _unshift(new_value, new_residual, term)
+    exact = (_bits(back_value) == _bits(value)) & (back_residual == residual)
+    if exact.all():
+        return new_value, new_residual, None, digest(term)
+
+    plain = torch.where(value.isnan(), value, (value + term).to(value.dtype))
+    # `subtract` leaves non-finite values alone, so one that does not change needs no anchor.
+    settled = ~value.isfinite() & (_bits(plain) == _bits(value))
+    lossy = (~exact & ~settled).nonzero().squeeze(1)
+    return (
+        torch.where(exact, new_value, plain),
+        torch.where(exact, new_residual, 0.0),
+        lossy if len(lossy) else None,
+        digest(term),
+    )
+
+
+def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Undo ``add`` for all but its lossy elements, and return the term's digest too."""
+    term = term.to(residual.dtype)
+    old_value, old_residual = _unshift(value, residual, term)
+    finite = value.isfinite()
+    return (
+        torch.where(finite, old_value, value),
+        torch.where(finite, old_residual, residual),
+        digest(term),
+    )
+
+
+def digest(term: Tensor) -> int:
+    """A 32-bit hash of the values and their positions. All NaNs count as equal."""
+    term = term.to(compute_dtype(term.dtype))
+    words = torch.where(term.isnan(), math.nan, term).view(torch.int32)
+    mixed = torch.arange(len(words), device=words.device).to(torch.int32)
+    mixed.mul_(0x61C88647).add_(words)
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        _fold_upper_half(mixed).mul_(multiplier)
+    return int(_fold_upper_half(mixed).sum(dtype=torch.int32)) & 0xFFFFFFFF
+
+
+def _fold_upper_half(words: Tensor) -> Tensor:
+    return words.bitwise_xor_((words >> 16).bitwise_and_(0xFFFF))
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(_INTEGER_OF_SIZE[x.element_size()])
+
+
+def _two_sum(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded sum and its exact error (Knuth's TwoSum)."""
+    total = left + right
+    right_part = total - left
+    return total, (left - (total - right_part)).add_(right - right_part)
+
+
+def _trim(term: Tensor, value: Tensor) -> Tensor:
+    """Round ``term`` to ``GUARD_DIGITS`` digits below the last digit of ``value``."""
+    binade = (_bits(value.to(term.dtype)) & _EXPONENT_MASKS[term.dtype]).view(term.dtype)
+    # Floats just above the threshold are spaced as that grid is, and larger terms lie on it.
+    scale = torch.finfo(value.dtype).eps / torch.finfo(term.dtype).eps / 2**GUARD_DIGITS
+    threshold = binade.mul_(scale)
+    magnitude = term.abs()
+    trimmed = (magnitude + threshold).sub_(threshold)
+    return torch.where(magnitude < threshold, trimmed, magnitude).copysign_(term)
+
+
+def _shift(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+    high, low = _two_sum(value.to(term.dtype), term)
+    high, low = _two_sum(high, low.add_(residual))
+    new_value = high.to(value.dtype)
+    return new_value, (high - new_value).add_(low)
+
+
+def _unshift(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+    # Trimming needs only the exponent of the earlier value, so an estimate of it will do.
+    earlier_value = (value - term).add_(residual).to(value.dtype)
+    return _shift(value, residual, _trim(term, earlier_value).neg_())
