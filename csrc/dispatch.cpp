@@ -39,3 +39,10 @@ EXPORT int tapeless_stream(int level, tapeless::StreamCall* call) {
   static constexpr bool (*kernels[])(tapeless::StreamCall&) = KERNELS_BY_LEVEL(stream);
   return kernels[level](*call);
 }
+
+EXPORT uint32_t tapeless_digest_samples(int level, const tapeless::SampledArray* arrays,
+                                        int count) {
+  static constexpr uint32_t (*kernels[])(const tapeless::SampledArray*, int) =
+      KERNELS_BY_LEVEL(digest_samples);
+  return kernels[level](arrays, count);
+}

@@ -133,18 +133,16 @@ void run_range(void* context, int64_t begin, int64_t end) {
   const auto process = [&](int64_t index, int count) __attribute__((always_inline)) {
     const Vector term = load<Term>(terms, index, count);
     digest.absorb(term, count);
-    if constexpr (mode != StreamMode::digest) {
-      typename Math::State state{load<Value>(values, index, count),
-                                 load<Compute>(residuals, index, count)};
-      if constexpr (mode == StreamMode::add) {
-        state = Math::add(state, term);
-        nan_if_lossy += state.residual * 0.0f;
-      } else {
-        state = Math::subtract(state, term);
-      }
-      store<Value>(new_values, index, count, state.value);
-      store<Compute>(new_residuals, index, count, state.residual);
+    typename Math::State state{load<Value>(values, index, count),
+                               load<Compute>(residuals, index, count)};
+    if constexpr (mode == StreamMode::add) {
+      state = Math::add(state, term);
+      nan_if_lossy += state.residual * 0.0f;
+    } else {
+      state = Math::subtract(state, term);
     }
+    store<Value>(new_values, index, count, state.value);
+    store<Compute>(new_residuals, index, count, state.residual);
   };
 
   int64_t index = begin;
@@ -165,10 +163,10 @@ void run_range(void* context, int64_t begin, int64_t end) {
 
 template <class Value, class Term>
 bool run(StreamCall& call) {
-  static constexpr RangeBody bodies[] = {run_range<Value, Term, StreamMode::add>,
-                                         run_range<Value, Term, StreamMode::subtract>,
-                                         run_range<Term, Term, StreamMode::digest>};
-  parallel_ranges(call.size, kGrain, call.threads, bodies[static_cast<int>(call.mode)], &call);
+  const RangeBody body = call.mode == StreamMode::add
+                             ? run_range<Value, Term, StreamMode::add>
+                             : run_range<Value, Term, StreamMode::subtract>;
+  parallel_ranges(call.size, kGrain, call.threads, body, &call);
   return true;
 }
 
@@ -181,7 +179,34 @@ bool run_half_term(StreamCall& call) {
   return call.value_type == call.term_type && run<Half, Half>(call);
 }
 
+template <class Format>
+uint32_t digest_sample(const SampledArray& array) {
+  constexpr int lanes = kLanes<Format>;
+  const auto* elements = static_cast<const typename Format::Element*>(array.data);
+  Digest digest(0);
+  for (int64_t index = 0; index < array.size;) {
+    typename Format::Packed gathered{};
+    int count = 0;
+    for (; count < lanes && index < array.size; ++count, index += array.stride) {
+      gathered[count] = elements[index];
+    }
+    digest.absorb(Format::widen(gathered), count);
+  }
+  return digest.total();
+}
+
 }  // namespace
+
+uint32_t digest_samples(const SampledArray* arrays, int count) {
+  static constexpr uint32_t (*by_type[])(const SampledArray&) = {
+      digest_sample<Float32>, digest_sample<Float64>, digest_sample<BFloat16>,
+      digest_sample<Float16>};
+  uint32_t combined = 0;
+  for (int index = 0; index < count; ++index) {
+    combined = combined * 31u + by_type[arrays[index].type](arrays[index]);
+  }
+  return combined;
+}
 
 bool stream(StreamCall& call) {
   switch (call.term_type) {

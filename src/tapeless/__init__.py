@@ -1,0 +1,27 @@
+"""Train deep PyTorch models without keeping the autograd tape."""
+
+from importlib.metadata import version as _version
+
+from tapeless import models, nn
+from tapeless.backends.selection import use_backend
+from tapeless.checking import CheckResult, check
+from tapeless.errors import BackendError, ReplayError, TapelessError
+from tapeless.measure.profile import Profile, profile
+from tapeless.replay.strategies import Invert, Store
+
+__version__ = _version("tapeless")
+
+__all__ = [
+    "BackendError",
+    "CheckResult",
+    "Invert",
+    "Profile",
+    "ReplayError",
+    "Store",
+    "TapelessError",
+    "check",
+    "models",
+    "nn",
+    "profile",
+    "use_backend",
+]

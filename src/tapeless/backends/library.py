@@ -8,6 +8,8 @@ from importlib import resources
 
 import torch
 
+from tapeless.errors import BackendError
+
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 INSTRUCTION_SET_VARIABLE = "TAPELESS_ISA"
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -49,6 +51,13 @@ def load() -> Library | Unavailable:
         return Unavailable("the native library is from another version; reinstall tapeless")
     level = min(functions.tapeless_highest_level(), ceiling)
     return Library(functions, level, _share_openmp(functions))
+
+
+def require() -> Library:
+    loaded = load()
+    if isinstance(loaded, Unavailable):
+        raise BackendError(f"The native back end cannot run: {loaded.reason}.")
+    return loaded
 
 
 def _level_ceiling() -> int:

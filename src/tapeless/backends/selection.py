@@ -25,21 +25,26 @@ def use_backend(name: str) -> AbstractContextManager[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"Unknown back end {name!r}; choose from {', '.join(BACKENDS)}.")
-    return requesting(name)
+    return _requesting(name)
 
 
 def requested() -> str | None:
+    """The back end asked for by name, or None for the automatic choice."""
     return _requested.get()
 
 
+def request(name: str | None) -> None:
+    _requested.set(name)
+
+
 @contextmanager
-def requesting(name: str | None) -> Iterator[None]:
-    """Like ``use_backend``, where None means the automatic choice."""
-    token = _requested.set(name)
+def _requesting(name: str) -> Iterator[None]:
+    earlier = requested()
+    request(name)
     try:
         yield
     finally:
-        _requested.reset(token)
+        request(earlier)
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

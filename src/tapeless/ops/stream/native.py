@@ -1,14 +1,18 @@
-"""The stream operator in C++, with the reference's signatures. Tensors must be flat and dense."""
+"""The stream operator in C++, with the reference's signatures and results."""
 
+import array
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tapeless.backends import library
+from tapeless.backends.library import DTYPE_CODES
 from tapeless.errors import BackendError
+from tapeless.ops.stream.reference import sample_stride
 
-_ADD, _SUBTRACT, _DIGEST = range(3)
+_ADD, _SUBTRACT = range(2)
 
 
 class _Call(ctypes.Structure):
@@ -31,8 +35,7 @@ class _Call(ctypes.Structure):
 
 
 def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    new_value, new_residual = torch.empty_like(value), torch.empty_like(residual)
-    call = _run(_ADD, value.dtype, term, value, residual, new_value, new_residual)
+    new_value, new_residual, call = _run(_ADD, value, residual, term)
     lossy = None
     if call.any_lossy:
         lossy = new_residual.isnan().nonzero().squeeze(1)
@@ -41,28 +44,36 @@ def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, 
 
 
 def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, int]:
-    old_value, old_residual = torch.empty_like(value), torch.empty_like(residual)
-    call = _run(_SUBTRACT, value.dtype, term, value, residual, old_value, old_residual)
+    old_value, old_residual, call = _run(_SUBTRACT, value, residual, term)
     return old_value, old_residual, call.digest
 
 
-def digest(term: Tensor) -> int:
-    return int(_run(_DIGEST, term.dtype, term).digest)
+def digest_samples(tensors: Sequence[Tensor]) -> int:
+    fields = array.array("q")  # A `SampledArray` of csrc/kernels.h for each tensor.
+    for tensor in tensors:
+        size = tensor.numel()
+        fields.extend((tensor.data_ptr(), size, sample_stride(size), DTYPE_CODES[tensor.dtype]))
+    loaded = library.require()
+    address = ctypes.c_void_p(fields.buffer_info()[0])
+    signed: int = loaded.functions.tapeless_digest_samples(loaded.level, address, len(tensors))
+    return signed & 0xFFFFFFFF
 
 
-def _run(mode: int, value_dtype: torch.dtype, term: Tensor, *arrays: Tensor) -> _Call:
-    loaded = library.load()
-    if isinstance(loaded, library.Unavailable):
-        raise BackendError(loaded.reason)
+def _run(mode: int, value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, _Call]:
+    loaded = library.require()
+    new_value, new_residual = torch.empty_like(value), torch.empty_like(residual)
     call = _Call(
         mode,
-        library.DTYPE_CODES[value_dtype],
-        library.DTYPE_CODES[term.dtype],
+        DTYPE_CODES[value.dtype.to_real()],
+        DTYPE_CODES[term.dtype.to_real()],
         torch.get_num_threads(),
-        term.numel(),
+        residual.numel(),
         term.data_ptr(),
-        *[array.data_ptr() for array in arrays],
+        value.data_ptr(),
+        residual.data_ptr(),
+        new_value.data_ptr(),
+        new_residual.data_ptr(),
     )
     if not loaded.functions.tapeless_stream(loaded.level, ctypes.byref(call)):
-        raise BackendError(f"No native kernel adds {term.dtype} to a {value_dtype} stream.")
-    return call
+        raise BackendError(f"No native kernel adds {term.dtype} to a {value.dtype} stream.")
+    return new_value, new_residual, call

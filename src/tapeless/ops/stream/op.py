@@ -1,5 +1,6 @@
 """The stream operator on tensors of any shape, layout and float type. Arguments are not written."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tapeless.ops.stream import native, reference
+from tapeless.ops.stream.reference import flatten
 
 _KERNELS = {"reference": reference, "native": native}
 _HALF_TYPES = (torch.bfloat16, torch.float16)
+_REAL_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
 
 
 class Stream(NamedTuple):
@@ -33,21 +36,19 @@ def has_values(tensor: Tensor) -> bool:
 
 def start(value: Tensor) -> Stream:
     """A stream that holds ``value``, which must be dense, as the result of ``clone`` is."""
-    value = value.detach()
-    flat = _flatten(value)
-    return Stream(value, torch.zeros_like(flat, dtype=reference.compute_dtype(flat.dtype)))
+    flat = flatten(value)
+    return Stream(value.detach(), torch.zeros_like(flat, dtype=reference.compute_dtype(flat.dtype)))
 
 
 def add(stream: Stream, term: Tensor, backend: str) -> tuple[Stream, Anchors | None, int]:
     """Add ``term``, of the stream's shape and no wider a type. Also returns its digest."""
     if not has_values(stream.value):
         return _placeholder(stream), None, 0
-    flat = _flatten(stream.value)
-    value, residual, lossy, term_digest = _KERNELS[backend].add(
-        flat, stream.residual, _flatten_like(term, stream.value)
-    )
-    anchors = None if lossy is None else Anchors(lossy, flat[lossy], stream.residual[lossy])
-    return Stream(_unflatten(value, stream.value), residual), anchors, term_digest
+    value, residual, lossy, digest = _KERNELS[backend].add(*stream, _align(term, stream.value))
+    if lossy is None:
+        return Stream(value, residual), None, digest
+    anchors = Anchors(lossy, flatten(stream.value)[lossy], stream.residual[lossy])
+    return Stream(value, residual), anchors, digest
 
 
 def subtract(
@@ -56,51 +57,52 @@ def subtract(
     """The stream before ``add``, bit for bit, if the digest is the one that ``add`` returned."""
     if not has_values(stream.value):
         return _placeholder(stream), 0
-    value, residual, term_digest = _KERNELS[backend].subtract(
-        _flatten(stream.value), stream.residual, _flatten_like(term, stream.value)
-    )
+    value, residual, digest = _KERNELS[backend].subtract(*stream, _align(term, stream.value))
     if anchors is not None:
-        value[anchors.indices] = anchors.values
+        flatten(value)[anchors.indices] = anchors.values
         residual[anchors.indices] = anchors.residuals
-    return Stream(_unflatten(value, stream.value), residual), term_digest
+    return Stream(value, residual), digest
 
 
-def digest(tensor: Tensor, backend: str) -> int:
-    """A position-dependent hash of a floating-point tensor."""
-    if not has_values(tensor):
-        return 0
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return int(_KERNELS[backend].digest(_flatten(dense)))
+def digest_samples(tensors: Iterable[Tensor], device: torch.device, backend: str) -> int:
+    """A hash of a few elements of each contiguous real tensor on ``device``; others are skipped."""
+    readable = [
+        tensor
+        for tensor in tensors
+        if _is_plain(tensor)
+        and tensor.dtype in _REAL_TYPES
+        and tensor.device == device
+        and not tensor.is_meta
+        and tensor.is_contiguous()
+        # FSDP frees the storage of weights that are still referred to.
+        and tensor.untyped_storage().nbytes()
+    ]
+    return int(_KERNELS[backend].digest_samples(readable))
 
 
 def _placeholder(stream: Stream) -> Stream:
     return Stream(torch.empty_like(stream.value), torch.empty_like(stream.residual))
 
 
-def _flatten(dense: Tensor) -> Tensor:
-    flat = dense.as_strided((dense.numel(),), (1,))
-    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+    )
 
 
-def _unflatten(flat: Tensor, like: Tensor) -> Tensor:
-    if like.is_complex():
-        flat = torch.view_as_complex(flat.view(-1, 2))
-    return flat.as_strided(like.shape, like.stride()).detach()
-
-
-def _flatten_like(term: Tensor, value: Tensor) -> Tensor:
-    """``term`` in the order of ``value``'s memory, copied only if a kernel cannot read it."""
+def _align(term: Tensor, value: Tensor) -> Tensor:
+    """``term`` laid out as ``value`` is, copied only if a kernel cannot read it as it stands."""
     if term.shape != value.shape or term.device != value.device:
         raise ValueError(
             f"A term of shape {tuple(term.shape)} on {term.device} cannot join a stream of shape "
             f"{tuple(value.shape)} on {value.device}."
         )
-    term = term.detach()
-    half_into_single = value.dtype == torch.float32 and term.dtype in _HALF_TYPES
-    readable = (
-        type(term) is Tensor
-        and (term.dtype == value.dtype or half_into_single)
-        and term.stride() == value.stride()
-        and not (term.is_neg() or term.is_conj() or term._is_zerotensor())
+    types_match = term.dtype == value.dtype or (
+        value.dtype == torch.float32 and term.dtype in _HALF_TYPES
     )
-    return _flatten(term if readable else torch.empty_like(value).copy_(term))
+    if types_match and _is_plain(term) and term.stride() == value.stride():
+        return term
+    return torch.empty_like(value).copy_(term.detach())

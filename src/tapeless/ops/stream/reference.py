@@ -1,4 +1,4 @@
-"""The stream operator in plain torch, on flat real tensors.
+"""The stream operator in plain torch.
 
 An element is an unevaluated sum ``value + residual``: the number that the model sees, and what
 rounding to it left out. That gives about twice a float's digits, so a term can nearly always be
@@ -12,14 +12,18 @@ lossy element takes a plain floating-point addition, which frees its digits agai
 keeps its old state.
 
 No element depends on another, so an outlier or a NaN in one sample cannot touch the rest.
+
+``value`` and ``term`` are dense and laid out alike. Residuals and indices follow ``flatten``.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 GUARD_DIGITS = 9
+SAMPLES_PER_TENSOR = 64
 
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPONENT_MASKS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
@@ -29,48 +33,71 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def flatten(dense: Tensor) -> Tensor:
+    """A view of the real numbers in ``dense``, in the order of its memory."""
+    flat = dense.detach().as_strided((dense.numel(),), (1,))
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def sample_stride(size: int) -> int:
+    # An odd stride does not stay in one column of the usual power-of-two widths.
+    return size // SAMPLES_PER_TENSOR | 1
+
+
 def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Return the new value and residual, the lossy elements' indices, and the term's digest."""
-    term = term.to(residual.dtype)
-    new_value, new_residual = _shift(value, residual, _trim(term, value))
-    back_value, back_residual = _unshift(new_value, new_residual, term)
-    exact = (_bits(back_value) == _bits(value)) & (back_residual == residual)
-    if exact.all():
-        return new_value, new_residual, None, digest(term)
-
-    plain = torch.where(value.isnan(), value, (value + term).to(value.dtype))
-    # `subtract` leaves non-finite values alone, so one that does not change needs no anchor.
-    settled = ~value.isfinite() & (_bits(plain) == _bits(value))
-    lossy = (~exact & ~settled).nonzero().squeeze(1)
-    return (
-        torch.where(exact, new_value, plain),
-        torch.where(exact, new_residual, 0.0),
-        lossy if len(lossy) else None,
-        digest(term),
-    )
+    flat, term = flatten(value), flatten(term).to(residual.dtype)
+    new_flat, new_residual = _shift(flat, residual, _trim(term, flat))
+    back_flat, back_residual = _unshift(new_flat, new_residual, term)
+    lossy = None
+    if not (torch.equal(_bits(back_flat), _bits(flat)) and torch.equal(back_residual, residual)):
+        exact = (_bits(back_flat) == _bits(flat)) & (back_residual == residual)
+        plain = torch.where(flat.isnan(), flat, (flat + term).to(flat.dtype))
+        new_flat = torch.where(exact, new_flat, plain)
+        new_residual = torch.where(exact, new_residual, 0.0)
+        # `subtract` leaves non-finite values alone, so one that does not change needs no anchor.
+        settled = ~flat.isfinite() & (_bits(plain) == _bits(flat))
+        indices = (~exact & ~settled).nonzero().squeeze(1)
+        lossy = indices if len(indices) else None
+    return _unflatten(new_flat, value), new_residual, lossy, digest(term)
 
 
 def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, int]:
     """Undo ``add`` for all but its lossy elements, and return the term's digest too."""
-    term = term.to(residual.dtype)
-    old_value, old_residual = _unshift(value, residual, term)
-    finite = value.isfinite()
-    return (
-        torch.where(finite, old_value, value),
-        torch.where(finite, old_residual, residual),
-        digest(term),
-    )
+    flat, term = flatten(value), flatten(term).to(residual.dtype)
+    old_flat, old_residual = _unshift(flat, residual, term)
+    # A sum is the cheapest way to rule out non-finite values.
+    if not flat.sum(dtype=residual.dtype).isfinite():
+        finite = flat.isfinite()
+        old_flat = torch.where(finite, old_flat, flat)
+        old_residual = torch.where(finite, old_residual, residual)
+    return _unflatten(old_flat, value), old_residual, digest(term)
+
+
+def digest_samples(tensors: Sequence[Tensor]) -> int:
+    """A 32-bit hash of evenly spaced elements of each dense real tensor."""
+    combined = 0
+    for tensor in tensors:
+        sample = flatten(tensor)[:: sample_stride(tensor.numel())]
+        combined = (combined * 31 + digest(sample.contiguous())) & 0xFFFFFFFF
+    return combined
 
 
 def digest(term: Tensor) -> int:
-    """A 32-bit hash of the values and their positions. All NaNs count as equal."""
+    """A 32-bit hash of a flat tensor's values and their positions. All NaNs count as equal."""
     term = term.to(compute_dtype(term.dtype))
-    words = torch.where(term.isnan(), math.nan, term).view(torch.int32)
+    words = term.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
     mixed = torch.arange(len(words), device=words.device).to(torch.int32)
     mixed.mul_(0x61C88647).add_(words)
     for multiplier in (0x2C1B3C6D, 0x297A2D39):
         _fold_upper_half(mixed).mul_(multiplier)
     return int(_fold_upper_half(mixed).sum(dtype=torch.int32)) & 0xFFFFFFFF
+
+
+def _unflatten(flat: Tensor, like: Tensor) -> Tensor:
+    if like.is_complex():
+        flat = torch.view_as_complex(flat.view(-1, 2))
+    return flat.as_strided(like.shape, like.stride()).detach()
 
 
 def _fold_upper_half(words: Tensor) -> Tensor:
@@ -95,8 +122,9 @@ def _trim(term: Tensor, value: Tensor) -> Tensor:
     scale = torch.finfo(value.dtype).eps / torch.finfo(term.dtype).eps / 2**GUARD_DIGITS
     threshold = binade.mul_(scale)
     magnitude = term.abs()
-    trimmed = (magnitude + threshold).sub_(threshold)
-    return torch.where(magnitude < threshold, trimmed, magnitude).copysign_(term)
+    # 1 for a magnitude below the threshold, else 0: arithmetic is faster here than `where`.
+    threshold.mul_((threshold - magnitude).sign_().clamp_min_(0))
+    return magnitude.add_(threshold).sub_(threshold).copysign_(term)
 
 
 def _shift(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:

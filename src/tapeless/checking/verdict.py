@@ -1,0 +1,134 @@
+"""Whether a module's gradients match those of stored autograd."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
+
+from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error, tensors_in
+from tapeless.checking.preserving import preserving
+from tapeless.errors import ReplayError
+from tapeless.replay.audit import UnreplayedInvert, WatchedInvert, replacing_invert
+from tapeless.replay.strategies import Store, Strategy
+
+_TOLERANCE_IN_EPSILONS = 8
+# Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.
+_NOISE_MARGIN = 4
+_LARGEST_NOISE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    ok: bool
+    """Whether every state came back exactly and replaying changed no gradient."""
+    gradient_error: float
+    """The relative distance of all gradients from ``Store()``'s; infinite if a replay failed.
+
+    It includes the effect of rounding, in which ``Invert()``'s additions are the more accurate.
+    """
+    reconstruction_error: float
+    """The largest difference of a rebuilt state from the original, relative to its size."""
+    replays: int
+    """How many branch calls were replayed. With none, the check says nothing about tapeless."""
+    problem: str | None
+    """Why ``ok`` is false."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        figures = (
+            f"gradient error {self.gradient_error:.1e}, "
+            f"reconstruction error {self.reconstruction_error:.1e}, {self.replays} replays"
+        )
+        return f"ok: {figures}" if self.ok else f"FAILED: {figures}\n{self.problem}"
+
+
+def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
+    """Compare the gradients of ``module(*args, **kwargs)`` with those of stored autograd.
+
+    Gradients are taken for every trainable parameter and floating-point argument. The module runs
+    three or four times from the same random state, mostly with all activations stored, so use a
+    small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random state
+    are left as they were.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"check needs a torch.nn.Module, but got a {type(module).__name__}.")
+    if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
+        raise ValueError("The module has uninitialised lazy layers. Call it once before check.")
+    if torch.is_inference_mode_enabled():
+        raise ValueError("check takes gradients, so call it outside torch.inference_mode().")
+
+    names, stored = _run(module, args, kwargs, Store())
+    watched = WatchedInvert()
+    try:
+        _, replayed = _run(module, args, kwargs, watched)
+    except ReplayError as error:
+        gradient_error, problem = math.inf, str(error)
+    else:
+        gradient_error = relative_error(replayed, stored)
+        # A deep model can amplify rounding without limit, so the verdict comes from a stored run
+        # that rounds as Invert() does.
+        _, expected = _run(module, args, kwargs, UnreplayedInvert())
+        problem = _diagnose(names, replayed, expected, noise=0.0)
+        if problem is not None:
+            _, repeated = _run(module, args, kwargs, UnreplayedInvert())
+            noise = min(max(errors_by_tensor(repeated, expected)), _LARGEST_NOISE)
+            problem = _diagnose(names, replayed, expected, noise)
+    if problem is None and watched.largest_error:
+        problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
+    return CheckResult(
+        ok=problem is None,
+        gradient_error=gradient_error,
+        reconstruction_error=watched.largest_error,
+        replays=watched.replays,
+        problem=problem,
+    )
+
+
+def _run(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
+) -> tuple[list[str], list[Tensor]]:
+    inputs = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    copies: dict[int, Tensor] = {}
+
+    def copy(argument: Tensor) -> Tensor:
+        if id(argument) not in copies:
+            leaf = argument.detach()
+            if leaf.is_floating_point() or leaf.is_complex():
+                inputs[f"tensor argument {len(copies) + 1}"] = leaf.requires_grad_()
+            copies[id(argument)] = leaf.clone()
+        return copies[id(argument)]
+
+    with (
+        torch.enable_grad(),
+        preserving(module, tensors_in((args, kwargs))),
+        replacing_invert(module, strategy),
+    ):
+        args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
+        return list(inputs), gradients(module(*args, **kwargs), list(inputs.values()))
+
+
+def _diagnose(
+    names: list[str], replayed: list[Tensor], expected: list[Tensor], noise: float
+) -> str | None:
+    errors = errors_by_tensor(replayed, expected)
+    for name, error, gradient in zip(names, errors, expected, strict=True):
+        if not gradient.isfinite().all():
+            return (
+                f"The gradient of {name} is not finite under stored autograd either, so nothing "
+                "can be compared. Check with an input on which the module does not overflow."
+            )
+        if (
+            not error
+            <= _TOLERANCE_IN_EPSILONS * torch.finfo(gradient.dtype).eps + _NOISE_MARGIN * noise
+        ):
+            return (
+                f"The gradient of {name} is off by {error:.1e} of its size. The module depends on "
+                "state that is not restored between runs, or on a nondeterministic kernel."
+            )
+    return None

@@ -1,0 +1,1 @@
+"""Memory and time of any PyTorch step."""

@@ -1,0 +1,41 @@
+"""Timing steps against each other."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median and quartiles of ``runs`` calls, in seconds."""
+
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+    runs: int
+
+
+def time_once(step: Callable[[], object]) -> float:
+    # This clock waits for the accelerator. Its package is slow to import.
+    from torch.utils.benchmark.utils.timer import timer
+
+    start = timer()
+    step()
+    return timer() - start
+
+
+def time_interleaved(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
+    """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike."""
+    names = list(steps)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        # A step inherits its predecessor's caches and heap, so the order alternates.
+        for name in reversed(names) if turn % 2 else names:
+            seconds[name].append(time_once(steps[name]))
+    return {name: _summarise(seconds[name]) for name in names}
+
+
+def _summarise(seconds: list[float]) -> Timing:
+    median, lower, upper = np.percentile(seconds, (50, 25, 75)).tolist()
+    return Timing(median, lower, upper, len(seconds))

@@ -1,0 +1,1 @@
+"""The tape, what a replay must restore, and the memory strategies."""

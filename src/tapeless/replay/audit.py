@@ -1,0 +1,63 @@
+"""Strategies that exist to test ``Invert`` on a user's model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from tapeless.replay.eager import never_compiled
+from tapeless.replay.step import Step
+from tapeless.replay.strategies import Invert, Strategy, couple_without_tape
+
+
+class WatchedInvert(Strategy):
+    """``Invert``, comparing the input of every replay with a copy of the first."""
+
+    def __init__(self) -> None:
+        self.largest_error = 0.0
+        self.replays = 0
+
+    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+        return Invert()._couple([self._watch(step) for step in steps], halves)
+
+    def _watch(self, step: Step) -> Step:
+        first: list[Tensor] = []
+
+        def function(x: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
+            if first:
+                self._compare(x.detach(), first[0])
+            else:
+                first.append(x.detach().clone())
+            return step.function(x, kwargs)
+
+        return replace(step, function=function)
+
+    def _compare(self, rebuilt: Tensor, original: Tensor) -> None:
+        self.replays += 1
+        differs = (rebuilt != original) & ~(rebuilt.isnan() & original.isnan())
+        if differs.any():
+            error = (rebuilt - original)[differs].abs().max() / original.abs().max()
+            self.largest_error = max(self.largest_error, float(error.nan_to_num(nan=1.0)))
+
+
+class UnreplayedInvert(Strategy):
+    """The forward pass of ``Invert`` to the last bit, with every activation stored."""
+
+    @never_compiled
+    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+        return couple_without_tape(steps, halves)
+
+
+@contextmanager
+def replacing_invert(root: nn.Module, strategy: Strategy) -> Iterator[None]:
+    """Make each layer of ``root`` whose ``memory`` is ``Invert()`` use ``strategy``."""
+    layers = [vars(each) for each in root.modules() if isinstance(vars(each).get("memory"), Invert)]
+    try:
+        for attributes in layers:
+            attributes["memory"] = strategy
+        yield
+    finally:
+        for attributes in layers:
+            attributes["memory"] = Invert()

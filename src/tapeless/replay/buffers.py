@@ -1,0 +1,65 @@
+"""Remembering a buffer's contents without keeping a copy of every mask and table."""
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tapeless.ops.stream import has_values
+from tapeless.replay.step import version_of
+
+# Version counters miss BatchNorm's writes and those through `.data`, so a buffer is copied before
+# a call and compared after it. A large one that passed once is then trusted to its counter.
+_LARGE_BYTES = 256 * 1024
+# Copies of vectors this small are always kept: they are statistics, which a later call may update.
+_STATISTICS_BYTES = 32 * 1024
+
+# For each large buffer, the modes (training or not) in which calls leave it alone.
+_constant_in = WeakIdKeyDictionary()
+_seen_changing = WeakIdKeyDictionary()
+
+
+class BufferSnapshot:
+    """Make it just before a call, and ``seal`` it just after."""
+
+    __slots__ = ("_training", "_version", "buffer", "copy")
+
+    def __init__(self, buffer: Tensor, training: bool) -> None:
+        self.buffer = buffer
+        self.copy: Tensor | None = None
+        self._training = training
+        self._version = 0
+        if is_lazy(buffer) or not has_values(buffer):
+            return
+        self._version = version_of(buffer)
+        if training not in _constant_in.get(buffer, ()):
+            self.copy = buffer.detach().clone()
+
+    def seal(self) -> None:
+        buffer = self.buffer
+        if is_lazy(buffer):
+            return
+        size = buffer.numel() * buffer.element_size()
+        if buffer.ndim <= 1 and size <= _STATISTICS_BYTES:
+            return
+        if version_of(buffer) != self._version or not self._matches_copy():
+            _constant_in.pop(buffer, None)
+            _seen_changing[buffer] = True
+            return
+        self.copy = None
+        if size > _LARGE_BYTES and buffer not in _seen_changing:
+            _constant_in.setdefault(buffer, set()).add(self._training)
+
+    def stand_in(self) -> Tensor:
+        """A tensor with the contents from before the call, which a replay may write to."""
+        written_since = version_of(self.buffer) != self._version
+        if self.copy is None and not written_since:
+            return self.buffer
+        # With no copy the old contents are lost, and verification decides whether they mattered.
+        source = self.buffer if self.copy is None else self.copy
+        return source.detach().clone().requires_grad_(self.buffer.requires_grad)
+
+    def _matches_copy(self) -> bool:
+        if self.copy is None or self.buffer.layout != torch.strided:
+            return True
+        return torch.equal(self.buffer, self.copy)

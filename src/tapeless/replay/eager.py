@@ -1,0 +1,45 @@
+"""Keeping the engine out of traced graphs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch._C import _TorchDispatchModeKey
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """``torch.compiler.disable``, without importing the compiler for programs that don't use it."""
+    disabled: Callable[P, R] | None = None
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal disabled
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if disabled is None:
+            disabled = torch.compiler.disable(function)
+        return disabled(*args, **kwargs)
+
+    return wrapper
+
+
+def never_compiled_hook(function: Callable[P, R]) -> Callable[P, R]:
+    """For functions that only C++ calls: marks the code itself, so a call costs nothing more."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_capturing_graph() -> bool:
+    """Whether a tracer that cannot break its graph, or see a native kernel, is recording."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch._C._get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None

@@ -1,0 +1,112 @@
+"""The tape of one call of a reversible sequence.
+
+Forward builds autograd's real graph, but with handles in place of saved tensors, and keeps only
+the last state. When backward asks for a handle's tensor, a cursor walks to that step. One replay
+of a step gives both its saved tensors and the term to subtract to get the state before it.
+
+Only the handles refer to the tape, so it is freed with the graph.
+"""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapeless import holdings
+from tapeless.ops.stream import Stream
+from tapeless.replay import half
+from tapeless.replay.ambient import Settings
+from tapeless.replay.eager import never_compiled
+from tapeless.replay.record import Record
+from tapeless.replay.step import Step
+
+
+class Tape:
+    """Step ``i`` reads half ``1 - i % 2`` and adds to half ``i % 2``."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._records: list[Record] = []
+        self._additions: list[half.Addition] = []
+        self._receipts: list[object] = []
+        # `_streams` is the state after `_cursor` steps, or is parked in `_parking` until needed.
+        self._cursor = 0
+        self._streams: list[Stream] = []
+        self._parking: Any = None
+        self._filled: Record | None = None
+        # A step that spans devices has its gradient computed on several threads.
+        self._lock = threading.RLock()
+
+    def record(self, steps: Sequence[Step], halves: Sequence[half.Half]) -> None:
+        settings = Settings.for_steps(halves[0].tensor.device)
+        record = None
+        undo = settings.apply()
+        try:
+            for index, step in enumerate(steps):
+                source, target = halves[1 - index % 2], halves[index % 2]
+                record = Record(step, source.tensor, settings, self._backend, record)
+                rebuild = functools.partial(self._rebuild, index)
+                addition = target.add(record.run(source.tensor, rebuild), self._backend)
+                self._records.append(record)
+                self._additions.append(addition)
+                self._receipts += holdings.declare(addition.tensors())
+                self._cursor, self._streams = index + 1, [each.stream for each in halves]
+        finally:
+            undo()
+        self._park()
+
+    def _park(self) -> None:
+        """Hand the state to autograd, so that an enclosing stack or checkpoint can drop it."""
+        trigger = torch.empty(0, device="cpu", requires_grad=True)
+        self._parking = _Park.apply(trigger, self._streams)
+        self._streams = []
+
+    def _unpark(self) -> None:
+        if self._parking is not None:
+            tensors = self._parking.grad_fn.saved_tensors
+            self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
+            self._parking = None
+
+    @never_compiled
+    def _rebuild(self, index: int) -> None:
+        with self._lock:
+            self._unpark()
+            if self._filled is not None:
+                self._filled.empty_handles()
+            self._filled = self._records[index]
+            # Backward normally finds the cursor just above its step. Below, it is a second pass.
+            upward = self._cursor <= index
+            path = (
+                range(self._cursor, index + 1) if upward else range(self._cursor - 1, index - 1, -1)
+            )
+            for position in path:
+                self._cross(position, upward=upward, fill=position == index)
+
+    def _cross(self, index: int, *, upward: bool, fill: bool) -> None:
+        """Move the cursor over one step. If that fails, the tape stays as it was."""
+        record, addition, target = self._records[index], self._additions[index], index % 2
+
+        def move(term: Tensor) -> Stream:
+            if upward:
+                moved, repeated = half.add(self._streams[target], term, self._backend)
+                digest = repeated.digest
+            else:
+                moved, digest = half.subtract(self._streams[target], term, addition, self._backend)
+            if digest != addition.digest:
+                raise record.mismatch("gave a different output")
+            return moved
+
+        moved = record.replay(self._streams[1 - target].value, move, fill=fill)
+        self._cursor, self._streams[target] = index + upward, moved
+
+
+class _Park(torch.autograd.Function):
+    """A node outside the graph, used only for its saved tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, trigger: Tensor, streams: list[Stream]) -> Tensor:
+        ctx.save_for_backward(*(tensor for stream in streams for tensor in stream))
+        return torch.empty_like(trigger)

@@ -1,0 +1,186 @@
+"""Two local processes give the gradients of plain autograd on the joined batch."""
+
+import copy
+import datetime
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from tapeless.models import ReversibleTransformer
+from tapeless.nn import ReversibleSequence
+
+from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
+
+RANKS = 2
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
+
+
+def shared_pairs():
+    shared = mlp()
+    return [(shared, mlp()), (mlp(), shared), (shared, mlp())]
+
+
+def pairs_with_unused_weights():
+    return [*pairs_of(), (Lambda(lambda linear, x: x.tanh()), mlp())]
+
+
+def pairs_with_idle_branches():
+    """A frozen pair, and a branch that has weights but saves nothing, so is replayed late."""
+    frozen = (mlp().requires_grad_(False), mlp().requires_grad_(False))
+    return [(mlp(), mlp()), frozen, (Lambda(lambda linear, x: x + linear.bias), mlp())]
+
+
+def compare(pairs, wrap, *, accumulate=False, retain=False, tolerance=1e-10):
+    """Take two optimizer steps, each on two micro-batches."""
+    plain = Plain(copy.deepcopy(pairs)).double()
+    model = wrap(ReversibleSequence(pairs).double())
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, plain)]
+    for _ in range(2):
+        for last in (False, True):
+            x = sample(4 * RANKS).detach()
+            with model.no_sync() if accumulate and not last else torch.enable_grad():
+                losses = model(x.chunk(RANKS)[dist.get_rank()]), plain(x)
+                for loss in (y.square().mean() for y in losses):
+                    if retain:
+                        loss.backward(retain_graph=True)
+                    loss.backward()
+        for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
+            found = getattr(ours.grad, "full_tensor", lambda ours=ours: ours.grad)()
+            assert_close(found, expected.grad, rtol=tolerance, atol=tolerance)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def ddp(**options):
+    return lambda model: DistributedDataParallel(model, **options)
+
+
+def fsdp(units, **options):
+    def wrap(model):
+        mesh = init_device_mesh("cpu", (RANKS,))
+        for unit in [*dict.fromkeys(units(model)), model]:
+            fully_shard(unit, mesh=mesh, **options)
+        return model
+
+    return wrap
+
+
+def tied_across_branches():
+    pairs = pairs_of()
+    pairs[2][1][0].weight = pairs[0][0][0].weight
+    return pairs
+
+
+def sharded_transformer():
+    model = ReversibleTransformer(11, 8, 2, 4, 2, dtype=torch.float64)
+    whole, tokens = copy.deepcopy(model), torch.randint(11, (4, 4))
+    fsdp(lambda model: model.stack.blocks, reshard_after_forward=True)(model)
+    own = tokens.chunk(RANKS)[dist.get_rank()]
+    model(own, own).loss.backward()
+    whole(tokens, tokens).loss.backward()
+    found = [weight.grad.full_tensor() for weight in model.parameters()]
+    assert_close(found, [weight.grad for weight in whole.parameters()])
+
+
+def ddp_with_buffers_and_two_forwards():
+    def branch():
+        return nn.Sequential(
+            nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.Dropout()
+        )
+
+    pairs, x, outcomes = pairs_of(branch), sample() + dist.get_rank(), []
+    for build in (ReversibleSequence, Plain):
+        model = DistributedDataParallel(build(copy.deepcopy(pairs)).double())
+        torch.manual_seed(dist.get_rank())
+        (model(x.detach()).sum() + model(2 * x.detach()).sum()).backward()
+        outcomes.append([[weight.grad for weight in model.parameters()], list(model.buffers())])
+    assert_close(*outcomes)
+
+
+CASES = {
+    "ddp": lambda: compare(pairs_of(), ddp()),
+    "ddp, shared weights": lambda: compare(shared_pairs(), ddp()),
+    "ddp, unused weights": lambda: compare(
+        pairs_with_unused_weights(), ddp(find_unused_parameters=True)
+    ),
+    "ddp, no_sync": lambda: compare(shared_pairs(), ddp(), accumulate=True),
+    "ddp, static graph": lambda: compare(shared_pairs(), ddp(static_graph=True)),
+    "ddp, buffers and two forwards": ddp_with_buffers_and_two_forwards,
+    "fsdp2, root only": lambda: compare(pairs_of(), fsdp(lambda model: [])),
+    "fsdp2, each branch": lambda: compare(pairs_of(), fsdp(branches_of)),
+    "fsdp2, each block": lambda: compare(pairs_of(), fsdp(lambda model: model.blocks)),
+    "fsdp2, shared branches": lambda: compare(shared_pairs(), fsdp(branches_of)),
+    "fsdp2, tied weights": lambda: compare(
+        tied_across_branches(), fsdp(lambda model: branches_of(model)[1:5])
+    ),
+    "fsdp2, idle branches": lambda: compare(pairs_with_idle_branches(), fsdp(branches_of)),
+    "fsdp2, idle blocks": lambda: compare(pairs_with_idle_branches(), fsdp(lambda m: m.blocks)),
+    "fsdp2, retain_graph": lambda: compare(pairs_of(), fsdp(branches_of), retain=True),
+    "fsdp2, mixed precision": lambda: compare(
+        pairs_of(), fsdp(branches_of, mp_policy=MixedPrecisionPolicy(torch.float32)), tolerance=1e-5
+    ),
+    "fsdp2, transformer": sharded_transformer,
+}
+
+
+def run_cases(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "rendezvous").as_uri(),
+        rank=rank,
+        world_size=RANKS,
+        timeout=datetime.timedelta(seconds=60),
+    )
+    outcomes = {}
+    for name, case in CASES.items():
+        torch.manual_seed(0)
+        try:
+            case()
+            outcomes[name] = "passed"
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    commands = ([sys.executable, __file__, str(rank), str(folder)] for rank in range(RANKS))
+    workers = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0] * RANKS
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes(outcomes, case):
+    for outcome in outcomes:
+        assert outcome[case] == "passed", outcome[case]
+
+
+if __name__ == "__main__":
+    run_cases(int(sys.argv[1]), Path(sys.argv[2]))
