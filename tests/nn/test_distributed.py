@@ -9,6 +9,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,9 +39,11 @@ def pairs_with_unused_weights():
 
 
 def pairs_with_idle_branches():
-    """A frozen pair, and a branch that has weights but saves nothing, so is replayed late."""
+    """A frozen pair, and branches whose weights autograd never asks a replay for."""
     frozen = (mlp().requires_grad_(False), mlp().requires_grad_(False))
-    return [(mlp(), mlp()), frozen, (Lambda(lambda linear, x: x + linear.bias), mlp())]
+    shifting = Lambda(lambda linear, x: x + linear.bias)
+    detached = Lambda(lambda linear, x: linear(x).detach())
+    return [(mlp(), mlp()), frozen, (shifting, mlp()), (mlp(), detached), (mlp(), mlp())]
 
 
 def compare(pairs, wrap, *, accumulate=False, retain=False, tolerance=1e-10):
@@ -111,6 +114,11 @@ def ddp_with_buffers_and_two_forwards():
     assert_close(*outcomes)
 
 
+def walking_up_for_a_second_backward():
+    with mock.patch("torch._C._autograd._get_current_graph_task_keep_graph", return_value=False):
+        compare(pairs_of(), fsdp(branches_of), retain=True)
+
+
 CASES = {
     "ddp": lambda: compare(pairs_of(), ddp()),
     "ddp, shared weights": lambda: compare(shared_pairs(), ddp()),
@@ -130,6 +138,7 @@ CASES = {
     "fsdp2, idle branches": lambda: compare(pairs_with_idle_branches(), fsdp(branches_of)),
     "fsdp2, idle blocks": lambda: compare(pairs_with_idle_branches(), fsdp(lambda m: m.blocks)),
     "fsdp2, retain_graph": lambda: compare(pairs_of(), fsdp(branches_of), retain=True),
+    "fsdp2, cursor walking up": walking_up_for_a_second_backward,
     "fsdp2, mixed precision": lambda: compare(
         pairs_of(), fsdp(branches_of, mp_policy=MixedPrecisionPolicy(torch.float32)), tolerance=1e-5
     ),

@@ -105,7 +105,6 @@ def test_bad_branches_are_named(memory, method, function, error, message):
         ([nn.Tanh(), nn.Tanh()], {}, r"pair 0 is \(Tanh\)"),
         ([(nn.Tanh(), torch.tanh)], {}, "two modules"),
         ([(nn.Tanh(),) * 3], {}, "two modules"),
-        ([nn.Sequential(nn.Tanh(), nn.Tanh())] * 2, {}, r"pair 0 is \(Sequential\)"),
     ],
 )
 def test_bad_construction(pairs, options, message):

@@ -100,6 +100,18 @@ class TestHowBackwardIsCalled:
 
         like_plain(pairs_of(stateful), scenario)
 
+    def test_a_low_backward_and_then_a_high_one_without_retain_graph(self, like_plain):
+        def scenario(model, x):
+            low, *_, high = branches_of(model)
+            outputs = []
+            hook = low.register_forward_hook(lambda module, args, output: outputs.append(output))
+            y = model(x)
+            hook.remove()
+            outputs[0].sum().backward(inputs=list(low.parameters()))
+            loss_of(y).backward(inputs=list(high.parameters()))
+
+        like_plain(pairs_of(stateful), scenario)
+
     def test_create_graph(self, like_plain):
         def scenario(model, x):
             (slope,) = torch.autograd.grad(loss_of(model(x)), x, create_graph=True)
@@ -273,7 +285,8 @@ class TestStateInBranches:
     )
     def test_spectral_norm_over_several_calls(self, like_plain, normalise):
         def scenario(model, x):
-            first = model.eval()(x)
+            # The hook-based form fails in plain autograd too if evaluation comes first.
+            first = model.train(normalise is nn.utils.spectral_norm)(x)
             (loss_of(first) + loss_of(model.train()(x)) + loss_of(model(x))).backward()
 
         like_plain(pairs_of(lambda: normalise(nn.Linear(WIDTH, WIDTH))), scenario)
@@ -299,10 +312,12 @@ class TestStateInBranches:
         like_plain(pairs_of(layer, 2), x=torch.randn(2, 3, 16).double())
 
     def test_lazy_layers(self, like_plain):
-        def lazy():
-            return nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d())
+        def scenario(model, x):
+            for branch in branches_of(model):
+                branch.extend([nn.LazyLinear(WIDTH).double(), nn.LazyBatchNorm1d().double()])
+            return one_step(model, x)
 
-        like_plain(pairs_of(lazy, 2))
+        like_plain(pairs_of(nn.Sequential, 2), scenario)
 
 
 class TestShapesAndAliasing:

@@ -95,7 +95,7 @@ class ReversibleSequence(nn.Module):
                 branch = getattr(pair, letter)
                 name = f"blocks.{index}.{letter} ({type(getattr(branch, 'net', branch)).__name__})"
                 function = functools.partial(pair, letter=letter, negate=negate)
-                steps.append(Step(name, branch, function, kwargs if route else {}))
+                steps.append(Step(name, branch, pair, function, kwargs if route else {}))
         return steps
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:

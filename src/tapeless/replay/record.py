@@ -12,6 +12,7 @@ from tapeless.ops.stream import has_values
 from tapeless.replay import saved
 from tapeless.replay.ambient import RandomState, Settings
 from tapeless.replay.module_state import ModuleState
+from tapeless.replay.sharding import note_sharding
 from tapeless.replay.step import Step, version_of
 
 Result = TypeVar("Result")
@@ -73,7 +74,7 @@ class Record:
         """Run the step again and pass its output to ``verify``; then ``fill`` the handles."""
         self._refuse_if_written()
         capture = saved.Capture(self._step, rebuild=None)
-        undos = []
+        undos = [] if fill else [note_sharding(self._step.owner)]
         try:
             for state in (self._settings, self._random_state, self._module_state):
                 undos.append(state.apply())
@@ -85,7 +86,7 @@ class Record:
             return result
         finally:
             capture.release()
-            for undo in undos:
+            for undo in reversed(undos):
                 undo()
 
     def empty_handles(self) -> None:

@@ -16,6 +16,8 @@ class Step:
     """What errors call this step."""
     module: nn.Module
     """Whose mode, buffers and weights a replay depends on."""
+    owner: nn.Module
+    """The outermost module that ``function`` calls."""
     function: Callable[[Tensor, Mapping[str, Any]], Tensor]
     kwargs: Mapping[str, Any]
 
@@ -51,6 +53,9 @@ class Step:
 
 def version_of(tensor: Tensor) -> int:
     """How often the tensor was written in place; 0 where torch does not count."""
-    if torch.compiler.is_dynamo_compiling() or tensor.is_inference():
+    if torch.compiler.is_dynamo_compiling():
         return 0
-    return tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0

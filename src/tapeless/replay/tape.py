@@ -36,6 +36,7 @@ class Tape:
         self._cursor = 0
         self._streams: list[Stream] = []
         self._parking: Any = None
+        self._last_streams: list[Stream] = []
         self._filled: Record | None = None
         # A step that spans devices has its gradient computed on several threads.
         self._lock = threading.RLock()
@@ -69,6 +70,8 @@ class Tape:
             tensors = self._parking.grad_fn.saved_tensors
             self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
             self._parking = None
+            if torch._C._autograd._get_current_graph_task_keep_graph():
+                self._last_streams = list(self._streams)
 
     @never_compiled
     def _rebuild(self, index: int) -> None:
@@ -77,7 +80,11 @@ class Tape:
             if self._filled is not None:
                 self._filled.empty_handles()
             self._filled = self._records[index]
-            # Backward normally finds the cursor just above its step. Below, it is a second pass.
+            # Backward normally finds the cursor just above its step. If the cursor is below, this
+            # is another pass, which starts again from the last state if that is kept and nearer.
+            count = len(self._records)
+            if self._last_streams and count - index <= index - self._cursor + 1:
+                self._cursor, self._streams = count, list(self._last_streams)
             upward = self._cursor <= index
             path = (
                 range(self._cursor, index + 1) if upward else range(self._cursor - 1, index - 1, -1)
