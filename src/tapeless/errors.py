@@ -11,3 +11,7 @@ class ReplayError(TapelessError):
 
 class BackendError(TapelessError):
     """A back end that was asked for by name cannot run."""
+
+
+class CommandError(TapelessError):
+    """A command cannot go on. The message is one line for its user, with the remedy."""

@@ -1,0 +1,31 @@
+"""The versions and the hardware that a result came from."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from tapeless.backends import library
+
+
+def describe() -> dict[str, str | int | None]:
+    loaded = library.load()
+    return {
+        "tapeless": version("tapeless"),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "threads": torch.get_num_threads(),
+        "cpu_backend": "native" if isinstance(loaded, library.Library) else "reference",
+        "instruction_set": loaded.instruction_set if isinstance(loaded, library.Library) else None,
+    }
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

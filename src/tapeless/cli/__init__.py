@@ -1,0 +1,64 @@
+"""The ``tapeless`` command."""
+
+import argparse
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+import tapeless
+from tapeless.backends import library
+from tapeless.cli import bench, info, train
+from tapeless.errors import CommandError, TapelessError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message}. See {self.prog} --help.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="tapeless", description=tapeless.__doc__)
+    parser.add_argument("--version", action="version", version=f"tapeless {tapeless.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in (("train", train), ("bench", bench), ("info", info)):
+        # An abbreviation that works today could become ambiguous in a later release.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+    try:
+        options = parser.parse_args(arguments)
+        if "run" not in options:
+            parser.print_help()
+            return 0
+        _load_library()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            return int(options.run(options))
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        return 130
+    except (TapelessError, OSError) as error:
+        _complain(f"error: {error}")
+    except (MemoryError, torch.OutOfMemoryError):
+        _complain("error: out of memory. Use a smaller model or batch.")
+    return 2
+
+
+def _load_library() -> None:
+    try:
+        library.load()
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+
+
+def _complain(message: str) -> None:
+    print("tapeless:", *message.splitlines(), file=sys.stderr)

@@ -1,0 +1,160 @@
+"""Train a byte-level reversible transformer on text."""
+
+import argparse
+import dataclasses
+import shlex
+import signal
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from tapeless.measure.units import format_bytes, format_seconds
+from tapeless.training.job import Job, open_job
+from tapeless.training.report import Report
+from tapeless.training.settings import Settings, flag
+
+_LOG_EVERY_SECONDS = 15
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "text",
+        nargs="*",
+        type=Path,
+        metavar="TEXT",
+        help="text files, up to 1 GiB in all (default: Python's language reference)",
+    )
+    for field in dataclasses.fields(Settings):
+        choices = field.metadata.get("choices")
+        parser.add_argument(
+            flag(field.name),
+            type=str.lower if choices else type(field.default),
+            choices=choices and list(choices),
+            help=f"{field.metadata['help']} (default: {field.default})",
+        )
+    parser.add_argument("--encoding", help="of files that are neither UTF-8 nor UTF-16")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="where the report, loss plot and checkpoint go"
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+
+
+def run(options: argparse.Namespace) -> int:
+    console = Console(markup=False, highlight=False, emoji=False)
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
+    with open_job(
+        options.text,
+        options.encoding,
+        {name: value for name, value in values.items() if value is not None},
+        out=options.out,
+        resume=options.resume,
+        overwrite=options.overwrite,
+    ) as job:
+        with _deferring_signals() as received:
+            _show_plan(console, job)
+            _train(console, job, received)
+            job.save()
+        if received:
+            _show_interruption(console, job)
+            return 128 + received[0]
+        with console.status("Validating and measuring"):
+            report = job.finish()
+        _show_report(console, report)
+        if job.folder is None:
+            console.print("Nothing was saved; --out DIR keeps the report, plot and checkpoint.")
+        else:
+            files = (job.folder.report, job.folder.plot, job.folder.checkpoint)
+            names = ", ".join(file.name for file in files)
+            console.print(f"Saved in {job.folder.path}: {names}", soft_wrap=True)
+    return 0
+
+
+@contextmanager
+def _deferring_signals() -> Iterator[list[int]]:
+    """Note the first Ctrl-C or termination, so that the step can end whole. A second acts at once."""
+    received: list[int] = []
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        restore()
+
+
+def _train(console: Console, job: Job, received: list[int]) -> None:
+    trainer, steps = job.trainer, job.trainer.settings.steps
+    columns = (
+        progress.TextColumn("Training"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    logged = time.monotonic()
+    with progress.Progress(*columns, console=console, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=steps, completed=trainer.steps_done)
+        while trainer.steps_done < steps and not received:
+            job.step()
+            loss = f"loss {statistics.fmean(trainer.losses[-20:]):.3f}"
+            bar.update(task, advance=1, description=loss)
+            # A log file gets the bar only at the end.
+            if not console.is_interactive and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+                console.print(f"step {trainer.steps_done}/{steps}  {loss}")
+                logged = time.monotonic()
+
+
+def _show_plan(console: Console, job: Job) -> None:
+    trainer, settings = job.trainer, job.trainer.settings
+    names = [Path(path).name for path in job.source.paths] or ["Python's language reference"]
+    source = ", ".join(names) if len(names) <= 3 else f"{len(names)} files"
+    weights = sum(weight.numel() for weight in trainer.model.parameters())
+    console.print(f"Text   {source}, {trainer.corpus.size:,} bytes")
+    console.print(
+        f"Model  depth {settings.depth}, width {settings.width}, {weights:,} parameters, "
+        f"{settings.precision} on {trainer.device}"
+    )
+    if trainer.steps_done:
+        console.print(f"Resuming after step {trainer.steps_done}")
+
+
+def _show_interruption(console: Console, job: Job) -> None:
+    advice = "Nothing was saved, as there is no --out."
+    if job.folder is not None:
+        advice = f"To go on: tapeless train --out {shlex.quote(str(job.folder.path))} --resume"
+    console.print(f"Stopped after step {job.trainer.steps_done}. {advice}", soft_wrap=True)
+
+
+def _show_report(console: Console, report: Report) -> None:
+    console.print(
+        f"\nValidation loss {report.validation_loss:.4f} nats per byte "
+        f"(a bigram model: {report.bigram_loss:.4f})\n"
+    )
+    console.rule("Sample")
+    # Generated bytes could otherwise act as the terminal's control codes.
+    console.print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in report.sample))
+    console.rule()
+    figures = (Column(name, justify="right") for name in ("peak memory", "step time"))
+    table = Table("Forward and backward", *figures, box=box.SIMPLE_HEAD)
+    own = f"this model ({report.settings.memory})"
+    for name, cost in ((own, report.model), ("plain autograd", report.plain_autograd)):
+        if cost is None:
+            table.add_row(name, "too large to run", "-")
+        else:
+            table.add_row(name, format_bytes(cost.peak_bytes), format_seconds(cost.step_seconds))
+    console.print(table)

@@ -1,0 +1,1 @@
+"""The main job: training a byte-level language model on text files."""

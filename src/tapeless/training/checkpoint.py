@@ -1,0 +1,105 @@
+"""A run's whole state as one safetensors file. Reading it never unpickles or runs anything."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tapeless.errors import CommandError
+from tapeless.files import write_atomically
+from tapeless.training.settings import Settings
+from tapeless.training.trainer import Trainer
+
+FORMAT_VERSION = 1
+
+_METADATA_KEY = "tapeless"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class TextSource:
+    """Where a run's text came from. No paths means the default text."""
+
+    paths: list[str]
+    encoding: str | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: Settings
+    source: TextSource
+    text_sha256: str
+    scaler: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def restore(self, trainer: Trainer) -> None:
+        if trainer.corpus.sha256 != self.text_sha256:
+            raise CommandError(
+                f"The text is not the one that {self.path} was trained on. Name the same files in "
+                "the same order, or start a new run."
+            )
+        try:
+            trainer.model.load_state_dict(self._section("model."))
+            trainer.optimizer.load_state_dict(self._optimizer_state(trainer))
+            if self.scaler:
+                trainer.scaler.load_state_dict(self.scaler)
+            trainer.losses = [float(loss) for loss in self.tensors["losses"].tolist()]
+        except (KeyError, RuntimeError, TypeError, ValueError):
+            raise _unreadable(self.path, "its tensors do not fit its settings") from None
+
+    def _section(self, prefix: str) -> dict[str, Tensor]:
+        names = (name for name in self.tensors if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.tensors[name] for name in names}
+
+    def _optimizer_state(self, trainer: Trainer) -> dict[str, Any]:
+        saved, state = self._section("optimizer."), trainer.optimizer.state_dict()
+        # The optimizer has no state until its first step.
+        for index, (name, weight) in enumerate(trainer.model.named_parameters() if saved else ()):
+            moments = {key: saved[f"{name}.{key}"].view_as(weight) for key in _MOMENTS}
+            state["state"][index] = {"step": saved[f"{name}.step"].view(()), **moments}
+        return state
+
+
+def save(path: Path, trainer: Trainer, source: TextSource) -> None:
+    tensors = {f"model.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
+    for name, weight in trainer.model.named_parameters():
+        for key, tensor in trainer.optimizer.state.get(weight, {}).items():
+            tensors[f"optimizer.{name}.{key}"] = tensor
+    tensors["losses"] = torch.tensor(trainer.losses, dtype=torch.float32)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "settings": dataclasses.asdict(trainer.settings),
+        "source": dataclasses.asdict(source),
+        "text_sha256": trainer.corpus.sha256,
+        "scaler": trainer.scaler.state_dict(),
+    }
+    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header)}))
+
+
+def load(path: Path) -> Checkpoint:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+            if header["format_version"] > FORMAT_VERSION:
+                raise CommandError(
+                    f"{path} has format version {header['format_version']}, and this tapeless "
+                    f"reads up to {FORMAT_VERSION}. Upgrade tapeless."
+                )
+            # Cloned off the mapped file, which the next save replaces.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        settings, source = Settings(**header["settings"]), TextSource(**header["source"])
+        return Checkpoint(path, settings, source, header["text_sha256"], header["scaler"], tensors)
+    except safetensors.SafetensorError:
+        raise _unreadable(path, "it is not a whole safetensors file") from None
+    except (KeyError, TypeError, ValueError):
+        raise _unreadable(path, "its header is not one that tapeless train writes") from None
+
+
+def _unreadable(path: Path, reason: str) -> CommandError:
+    return CommandError(f"Cannot resume from {path}: {reason}. Restore it, or start a new run.")

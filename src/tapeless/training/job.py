@@ -1,0 +1,103 @@
+"""Starting or resuming a run, and keeping its checkpoint fresh."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tapeless.errors import CommandError
+from tapeless.files import write_figure, write_json
+from tapeless.training import checkpoint
+from tapeless.training.checkpoint import TextSource
+from tapeless.training.corpus import Corpus
+from tapeless.training.folder import RunFolder
+from tapeless.training.report import Report
+from tapeless.training.settings import Settings, flag
+from tapeless.training.text import default_text, read_texts
+from tapeless.training.trainer import Trainer
+
+SAVE_EVERY_SECONDS = 10
+
+_MAY_CHANGE_ON_RESUME = ("steps", "memory", "device")
+# However slow the disk, saving takes no more than this share of the time.
+_SAVING_SHARE = 0.05
+
+
+class Job:
+    def __init__(self, trainer: Trainer, source: TextSource, folder: RunFolder | None) -> None:
+        self.trainer = trainer
+        self.source = source
+        self.folder = folder
+        self._next_save = 0.0
+
+    def step(self) -> None:
+        self.trainer.step()
+        if time.monotonic() >= self._next_save:
+            self.save()
+
+    def save(self) -> None:
+        if self.folder is not None:
+            start = time.monotonic()
+            checkpoint.save(self.folder.checkpoint, self.trainer, self.source)
+            end = time.monotonic()
+            self._next_save = end + max(SAVE_EVERY_SECONDS, (end - start) / _SAVING_SHARE)
+
+    def finish(self) -> Report:
+        report = Report.of(self.trainer)
+        if self.folder is not None:
+            write_figure(self.folder.plot, report.figure())
+            write_json(self.folder.report, report.document())
+        return report
+
+
+@contextmanager
+def open_job(
+    paths: Sequence[Path],
+    encoding: str | None,
+    options: dict[str, Any],
+    *,
+    out: Path | None,
+    resume: bool,
+    overwrite: bool,
+) -> Iterator[Job]:
+    """``options`` are the settings that the user gave. Bad input leaves the folder untouched."""
+    folder = None if out is None else RunFolder(out)
+    if folder is None and (resume or overwrite):
+        raise CommandError("--resume and --overwrite need --out, the run's folder.")
+    saved = folder.load() if folder is not None and resume else None
+
+    settings = Settings(**options) if saved is None else _resumed(saved.settings, options)
+    if saved is not None and not paths:
+        paths, encoding = list(map(Path, saved.source.paths)), encoding or saved.source.encoding
+    source = TextSource([str(path.absolute()) for path in paths], encoding)
+    text = read_texts(paths, encoding) if paths else default_text()
+    job = Job(Trainer(settings, Corpus(text, settings)), source, folder)
+    if saved is not None:
+        saved.restore(job.trainer)
+        del saved
+    if job.trainer.steps_done > settings.steps:
+        raise CommandError(
+            f"The run has already done {job.trainer.steps_done} steps; give --steps of at least that."
+        )
+
+    with ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(folder.claimed())
+            if not (resume or overwrite):
+                folder.refuse_if_used()
+            if overwrite:
+                folder.discard_results()
+            job.save()
+        yield job
+
+
+def _resumed(saved: Settings, options: dict[str, Any]) -> Settings:
+    for name, value in options.items():
+        if name not in _MAY_CHANGE_ON_RESUME and value != getattr(saved, name):
+            raise CommandError(
+                f"The run was started with {flag(name)} {getattr(saved, name)}, not {value}. Drop "
+                "that flag, or start a new run."
+            )
+    return dataclasses.replace(saved, **options)

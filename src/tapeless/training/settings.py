@@ -1,0 +1,55 @@
+"""Everything that decides a run's result, apart from its text."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+from tapeless.errors import CommandError
+from tapeless.replay.strategies import Invert, Store
+
+VOCABULARY = 256
+STRATEGIES = {"invert": Invert(), "store": Store()}
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def _option(default: Any, meaning: str, **extras: Any) -> Any:
+    return field(default=default, metadata={"help": meaning, **extras})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is a flag of ``tapeless train``. Checkpoints store them, so new ones need defaults."""
+
+    steps: int = _option(800, "optimizer steps in all", minimum=0)
+    depth: int = _option(12, "pairs of attention and feed-forward branches", minimum=1)
+    width: int = _option(64, "features of each of the two streams", minimum=1)
+    heads: int = _option(4, "attention heads; must divide the width", minimum=1)
+    context: int = _option(64, "bytes in a training window", minimum=1)
+    batch: int = _option(16, "windows in a step", minimum=1)
+    learning_rate: float = _option(0.004, "AdamW's highest learning rate", minimum=0)
+    seed: int = _option(0, "seeds the weights, the batches and the sample", minimum=0)
+    memory: str = _option("invert", "how backward gets its activations", choices=STRATEGIES)
+    precision: str = _option("float32", "the half types use autocast", choices=PRECISIONS)
+    device: str = _option("cpu", "a torch device, such as cuda")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, rules = getattr(self, each.name), each.metadata
+            if type(value) is not type(each.default):
+                requirement = f"of type {type(each.default).__name__}"
+            elif "minimum" in rules and not (rules["minimum"] <= value < 2**63):
+                requirement = f"at least {rules['minimum']} and below 2^63"
+            elif "choices" in rules and value not in rules["choices"]:
+                requirement = f"one of {', '.join(rules['choices'])}"
+            else:
+                continue
+            raise CommandError(f"{flag(each.name)} must be {requirement}, but got {value!r}.")
+        if self.width % self.heads:
+            raise CommandError(
+                f"--width ({self.width}) must be a multiple of --heads ({self.heads}); change one."
+            )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
