@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
 
 import psutil
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def resident_bytes() -> int:
@@ -14,12 +16,18 @@ def resident_bytes() -> int:
 
 def release_free_pages() -> None:
     """Return the heap's unused pages to the system. Does nothing without glibc."""
-    if (trim := _malloc_trim()) is not None:
-        trim(0)
+    if (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
+
+
+def keep_free_pages() -> None:
+    """For the rest of the process, reuse freed memory rather than fault in fresh pages."""
+    if (libc := _glibc()) is not None:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc accepts.
 
 
 @functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    if sys.platform != "linux":
-        return None
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None

@@ -1,3 +1,63 @@
-"""x"""
-def add_arguments(p): pass
-def run(o): pass
+"""Compare a part of tapeless with its peers: time, memory and gradient error."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rich.console import Console
+
+from tapeless.backends import environment
+from tapeless.bench import plots, reversible, runner, tables
+from tapeless.bench.schema import Row
+from tapeless.errors import CommandError
+from tapeless.files import write_figure, write_json
+
+PARTS = {"reversible": reversible}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("part", choices=list(PARTS), metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--full", action="store_true", help="more sizes and rounds; much longer")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every row to this file")
+    parser.add_argument("--plot", type=Path, metavar="DIR", help="write plots to this folder")
+
+
+def run(options: argparse.Namespace) -> int:
+    _prepare_outputs(options.json, options.plot)
+    part = PARTS[options.part]
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(
+        "tapeless {tapeless}, torch {torch}, {processor}, {threads} threads, "
+        "{cpu_backend} back end".format_map(environment.describe())
+    )
+    if missing := " ".join(part.missing_peers()):
+        console.print(f"To add the missing peers: pip install --no-deps {missing}")
+
+    rows: list[Row] = []
+    try:
+        for section in part.sections(options.full):
+            first = len(rows)
+            for case in section.cases:
+                with console.status(f"{section.name} {case.parameters}"):
+                    rows += runner.run_case(section.name, case)
+            console.print(tables.render(section, rows[first:]))
+            for suffix, plot in section.plots.items() if options.plot else ():
+                path = options.plot / f"{options.part}-{section.name}{suffix}.png"
+                write_figure(path, plots.draw(section, plot, rows[first:]))
+    finally:
+        # An interrupted run keeps what it has measured.
+        if options.json and rows:
+            write_json(options.json, runner.document(options.part, options.full, rows))
+    return int(any(row.failed for row in rows))
+
+
+def _prepare_outputs(json_file: Path | None, plot_folder: Path | None) -> None:
+    """Find a bad path now, not after minutes of measuring."""
+    if json_file is not None and json_file.is_dir():
+        raise CommandError(f"--json must name a file, but {json_file} is a folder.")
+    for folder in filter(None, (json_file and json_file.parent, plot_folder)):
+        if folder.exists() and not folder.is_dir():
+            raise CommandError(f"{folder} is a file, where a folder is needed.")
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise CommandError(f"Cannot write in {folder}; choose another folder.")

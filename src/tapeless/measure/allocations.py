@@ -13,12 +13,13 @@ from tapeless.errors import TapelessError
 _MARKER = "tapeless.measured_step"
 
 
-def peak_bytes(step: Callable[[], object]) -> int:
+def peak_bytes(step: Callable[[], object], *, warm_up: bool = True) -> int:
     """The most tensor memory alive during ``step``, above what was alive before it.
 
     Calls ``step`` twice and measures the second call. The profiler cannot see the release of
     blocks older than itself, such as the gradients that ``zero_grad`` drops, so it watches the
-    first call too. If the step allocates on an accelerator, the figure is that device's.
+    first call too; a warm step that releases none can do without ``warm_up``. If the step allocates
+    on an accelerator, the figure is that device's.
     """
     if torch.autograd._profiler_enabled():
         raise TapelessError(
@@ -28,7 +29,8 @@ def peak_bytes(step: Callable[[], object]) -> int:
     # Otherwise the profiler logs each start and stop to stderr.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with profiler.profile(profile_memory=True, use_kineto=True) as session:
-        step()
+        if warm_up:
+            step()
         with profiler.record_function(_MARKER):
             step()
     events = session.kineto_results.events()

@@ -37,7 +37,9 @@ class Corpus:
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """Tokens and targets. They depend on the seed and the step alone, so a run can resume."""
         random = np.random.default_rng([self._settings.seed, step])
-        starts = random.integers(len(self.training) - self._settings.context, size=self._settings.batch)
+        starts = random.integers(
+            len(self.training) - self._settings.context, size=self._settings.batch
+        )
         return self._windows(self.training, starts)
 
     def validation_batches(self) -> Iterator[tuple[Tensor, Tensor]]:

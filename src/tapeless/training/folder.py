@@ -34,7 +34,9 @@ class RunFolder:
             return checkpoint.load(self.checkpoint)
         if self._lock.exists() and not self.holds_a_run():
             return None
-        raise CommandError(f"No checkpoint to resume in {self.path}. Check --out, or drop --resume.")
+        raise CommandError(
+            f"No checkpoint to resume in {self.path}. Check --out, or drop --resume."
+        )
 
     def discard_results(self) -> None:
         self.report.unlink(missing_ok=True)

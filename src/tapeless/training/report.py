@@ -67,8 +67,12 @@ class Report:
         if window > 1:
             sums = np.concatenate([[0], losses.cumsum()])
             means = (sums[window:] - sums[:-window]) / window
-            axes.plot(steps[window - 1 :] - window // 2, means, "C0", label=f"mean of {window} steps")
-        axes.axhline(self.bigram_loss, color="gray", ls="--", label=f"bigram {self.bigram_loss:.3f}")
+            axes.plot(
+                steps[window - 1 :] - window // 2, means, "C0", label=f"mean of {window} steps"
+            )
+        axes.axhline(
+            self.bigram_loss, color="gray", ls="--", label=f"bigram {self.bigram_loss:.3f}"
+        )
         label = f"validation {self.validation_loss:.3f}"
         axes.plot(len(losses), self.validation_loss, "o", color="C3", label=label)
         title = f"Reversible transformer, depth {self.settings.depth}, width {self.settings.width}"

@@ -38,7 +38,9 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=(0.9, 0.98), fused=self.device.type in ("cpu", "cuda")
         )
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.precision == "float16")
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, enabled=settings.precision == "float16"
+        )
         self.losses: list[float] = []
 
     @property

@@ -1,0 +1,1 @@
+"""Benchmarks: one runner and one result schema, and the cases of each part."""

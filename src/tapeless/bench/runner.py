@@ -1,0 +1,87 @@
+"""Measuring a case: check the contenders' results, then their memory, then time them in turn."""
+
+import dataclasses
+import gc
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from tapeless import heap
+from tapeless.backends import environment
+from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
+from tapeless.checking.gradients import relative_error
+from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.process import growth_bytes
+from tapeless.measure.timing import time_interleaved
+
+
+def run_case(section: str, case: Case) -> list[Row]:
+    """One row per contender. One that fails gets its error in its row, and the others go on."""
+    rows = {name: Row(section, case.parameters, name) for name in case.contenders}
+    if case.skip_reason is not None:
+        for row in rows.values():
+            row.status, row.note = "skipped", case.skip_reason
+        return list(rows.values())
+
+    # Contenders that hold more memory would otherwise also pay for fresh pages on every step.
+    heap.keep_free_pages()
+    gc.collect()
+    with _noting_failure(*rows.values()):
+        make_trial = case.prepare()
+        trials: dict[str, Trial] = {}
+        expected: list[Tensor] = []
+        for name, row in rows.items():
+            with _noting_failure(row):
+                trials[name] = make_trial(name)
+                _inspect(trials[name], row, case, expected)
+        if case.rounds:
+            steps = {name: trials[name].step for name in trials if not rows[name].failed}
+            for name, timing in time_interleaved(steps, case.rounds).items():
+                rows[name].seconds = timing
+    return list(rows.values())
+
+
+def document(part: str, full: bool, rows: Sequence[Row]) -> dict[str, Any]:
+    return {
+        "format": "tapeless.bench",
+        "format_version": FORMAT_VERSION,
+        "part": part,
+        "full": full,
+        "environment": environment.describe(),
+        "rows": [dataclasses.asdict(row) for row in rows],
+    }
+
+
+def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None:
+    results: list[Tensor] = []
+    # The first step serves thrice: for the peak, for the results and as the warm-up.
+    row.metrics["peak_bytes"] = peak_bytes(
+        lambda: results.extend(result.detach() for result in trial.step()), warm_up=False
+    )
+    for name, value in trial.accuracy().items():
+        row.metrics[name] = value if math.isfinite(value) else None
+    if not all(result.isfinite().all() for result in results):
+        row.status, row.note = "overflow", "the result is not finite"
+    elif trial.comparable and not expected:
+        expected.extend(results)
+    elif trial.comparable and (error := relative_error(results, expected)) > case.tolerance:
+        row.status, row.note = "mismatch", f"the result differs from the first by {error:.1e}"
+    results.clear()
+    if case.process_growth:
+        row.metrics["process_growth_bytes"] = growth_bytes(trial.step)
+
+
+@contextmanager
+def _noting_failure(*rows: Row) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            if all(row.contender != OURS for row in rows):
+                warnings.simplefilter("ignore")  # Peers call much that torch has deprecated.
+            yield
+    except Exception as error:
+        for row in rows:
+            row.status, row.note = "error", f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,0 +1,97 @@
+"""What a part asks the runner to measure, and what comes back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from tapeless.measure.timing import Timing
+
+FORMAT_VERSION = 1
+OURS = "tapeless"
+
+Parameters = dict[str, str | int]
+Status = Literal["ok", "overflow", "skipped", "mismatch", "error"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One contender, ready to run."""
+
+    step: Callable[[], Sequence[Tensor]]
+    """Does the work and returns its results."""
+    accuracy: Callable[[], dict[str, float]] = dict
+    """Further metrics, read after the first step."""
+    comparable: bool = True
+    """False for a baseline that computes another function."""
+
+
+@dataclass(frozen=True)
+class Case:
+    parameters: Parameters
+    contenders: Sequence[str]
+    """The first comparable one gives the results that the others must match."""
+    prepare: Callable[[], Callable[[str], Trial]]
+    """Allocates the workload, and returns what makes each contender's trial of it."""
+    tolerance: float
+    rounds: int
+    """Timed calls of each contender; none, to measure memory and accuracy alone."""
+    process_growth: bool = False
+    skip_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """``metric`` against the parameter ``x``: a line per contender, a panel per other setting."""
+
+    metric: str
+    x: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """Cases that share a table."""
+
+    name: str
+    title: str
+    cases: Sequence[Case]
+    contenders_as: Literal["rows", "columns"]
+    plots: Mapping[str, Plot] = field(default_factory=dict)
+
+
+@dataclass
+class Row:
+    section: str
+    parameters: Parameters
+    contender: str
+    status: Status = "ok"
+    note: str | None = None
+    seconds: Timing | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """None stands for a value that is not finite."""
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("mismatch", "error")
+
+    def value(self, metric: str) -> float | None:
+        if metric == "seconds":
+            return None if self.seconds is None else self.seconds.median
+        return self.metrics.get(metric)
+
+
+@dataclass(frozen=True)
+class Metric:
+    label: str
+    unit: str
+    scale: float
+    """The size of the unit."""
+
+
+METRICS = {
+    "seconds": Metric("time", "ms", 1e-3),
+    "peak_bytes": Metric("peak", "MiB", 2**20),
+    "process_growth_bytes": Metric("process", "MiB", 2**20),
+    "gradient_error": Metric("gradient error", "", 1),
+}
