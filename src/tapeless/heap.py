@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 
 import psutil
@@ -11,7 +12,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def release_free_pages() -> None:
@@ -25,6 +26,11 @@ def keep_free_pages() -> None:
     if (libc := _glibc()) is not None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc accepts.
+
+
+@functools.lru_cache(maxsize=1)
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
 
 
 @functools.cache

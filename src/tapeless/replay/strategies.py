@@ -11,6 +11,7 @@ from tapeless.backends import selection
 from tapeless.errors import ReplayError
 from tapeless.ops.stream import has_values
 from tapeless.replay.eager import is_capturing_graph, never_compiled
+from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.half import Half
 from tapeless.replay.step import Step
 from tapeless.replay.tape import Tape
@@ -68,7 +69,7 @@ def _invert(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return couple_without_tape(steps, halves)
     backend, state = _start(halves)
-    Tape(backend).record(steps, state)
+    Tape(backend, HeapWatch(state[0].tensor)).record(steps, state)
     return [each.tensor for each in state]
 
 

@@ -20,6 +20,7 @@ from tapeless.ops.stream import Stream
 from tapeless.replay import half
 from tapeless.replay.ambient import Settings
 from tapeless.replay.eager import never_compiled
+from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.record import Record
 from tapeless.replay.step import Step
 
@@ -27,7 +28,8 @@ from tapeless.replay.step import Step
 class Tape:
     """Step ``i`` reads half ``1 - i % 2`` and adds to half ``i % 2``."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, heap_watch: HeapWatch) -> None:
+        self._heap_watch = heap_watch
         self._backend = backend
         self._records: list[Record] = []
         self._additions: list[half.Addition] = []
@@ -55,6 +57,7 @@ class Tape:
                 self._additions.append(addition)
                 self._receipts += holdings.declare(addition.tensors())
                 self._cursor, self._streams = index + 1, [each.stream for each in halves]
+                self._heap_watch.after_step()
         finally:
             undo()
         self._park()
@@ -108,6 +111,7 @@ class Tape:
 
         moved = record.replay(self._streams[1 - target].value, move, fill=fill)
         self._cursor, self._streams[target] = index + upward, moved
+        self._heap_watch.after_step()
 
 
 class _Park(torch.autograd.Function):
