@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import os
+import mmap
 import sys
 
 import psutil
@@ -12,7 +12,12 @@ _M_MMAP_THRESHOLD = -3
 
 
 def resident_bytes() -> int:
-    return _process(os.getpid()).memory_info().rss
+    try:
+        # Several times quicker than psutil, and this is read during training steps.
+        with open("/proc/self/statm", "rb", buffering=0) as statistics:
+            return int(statistics.read(128).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return psutil.Process().memory_info().rss
 
 
 def release_free_pages() -> None:
@@ -26,11 +31,6 @@ def keep_free_pages() -> None:
     if (libc := _glibc()) is not None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc accepts.
-
-
-@functools.lru_cache(maxsize=1)
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
 
 
 @functools.cache

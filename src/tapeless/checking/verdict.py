@@ -53,8 +53,8 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
 
     Gradients are taken for every trainable parameter and floating-point argument. The module runs
     three or four times from the same random state, mostly with all activations stored, so use a
-    small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random state
-    are left as they were.
+    small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random
+    state are left as they were.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"check needs a torch.nn.Module, but got a {type(module).__name__}.")
@@ -65,6 +65,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
 
     names, stored = _run(module, args, kwargs, Store())
     watched = WatchedInvert()
+    problem: str | None
     try:
         _, replayed = _run(module, args, kwargs, watched)
     except ReplayError as error:
@@ -93,7 +94,9 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
 def _run(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
 ) -> tuple[list[str], list[Tensor]]:
-    inputs = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    inputs: dict[str, Tensor] = {
+        name: weight for name, weight in module.named_parameters() if weight.requires_grad
+    }
     copies: dict[int, Tensor] = {}
 
     def copy(argument: Tensor) -> Tensor:

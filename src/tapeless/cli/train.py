@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
 
 @contextmanager
 def _deferring_signals() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or termination, so that the step can end whole. A second acts at once."""
+    """Note the first Ctrl-C or termination, so that the step ends whole. A second acts at once."""
     received: list[int] = []
 
     def restore() -> None:

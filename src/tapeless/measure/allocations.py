@@ -21,7 +21,7 @@ def peak_bytes(step: Callable[[], object], *, warm_up: bool = True) -> int:
     first call too; a warm step that releases none can do without ``warm_up``. If the step allocates
     on an accelerator, the figure is that device's.
     """
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         raise TapelessError(
             "Memory cannot be measured inside another profiler, as torch runs one at a time. "
             "Call this outside that profiler's block."

@@ -38,7 +38,7 @@ def never_compiled_hook(function: Callable[P, R]) -> Callable[P, R]:
 
 def is_capturing_graph() -> bool:
     """Whether a tracer that cannot break its graph, or see a native kernel, is recording."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return True
     if torch.compiler.is_dynamo_compiling():
         return False

@@ -46,14 +46,14 @@ class Capture:
             return self.step(x)
 
     def fingerprint(self, device: torch.device, backend: str) -> int:
-        """A hash of what was saved: sizes, types and a sample of each activation's values.
+        """A hash of what was saved: the tensors' sizes and a sample of each activation's values.
 
         The output's digest cannot see a difference that ends in a zero-initialised layer.
         """
-        layouts = [(tensor.ndim, tensor.numel(), tensor.dtype) for tensor in self._tensors]
+        sizes = map(Tensor.numel, self._tensors)
         # Tensors outside the graph may be workspaces, whose contents are arbitrary.
         activations = [tensor for tensor in self._tensors if tensor.requires_grad]
-        return hash((stream.digest_samples(activations, device, backend), *layouts))
+        return hash((stream.digest_samples(activations, device, backend), *sizes))
 
     def references(self) -> References:
         return list(map(weakref.ref, self._handles))
@@ -88,17 +88,17 @@ def empty(references: References) -> None:
 def _unpack(handle: Handle) -> Tensor:
     if handle.tensor is None and handle.capture.rebuild is not None:
         handle.capture.rebuild()
-    tensor = handle.tensor
+    tensor, name = handle.tensor, handle.capture.step.name
     if tensor is None:
         raise ReplayError(
-            f"Backward reached a tensor that {handle.capture.step.name} made while it was being replayed. A "
-            "branch runs again during backward, so a list that it appends to must be cleared "
-            "before each forward; or assign the tensor to an attribute of the branch."
+            f"Backward reached a tensor that {name} made while it was being replayed. A branch "
+            "runs again during backward, so a list that it appends to must be cleared before each "
+            "forward; or assign the tensor to an attribute of the branch."
         )
     # Autograd skips its own check of this for tensors that went through hooks.
     if tensor._version != handle.version:
         raise ReplayError(
-            f"A tensor of shape {tuple(tensor.shape)} that {handle.capture.step.name} needs for its gradient "
-            "was modified by an in-place operation. Make that operation out of place."
+            f"A tensor of shape {tuple(tensor.shape)} that {name} needs for its gradient was "
+            "modified by an in-place operation. Make that operation out of place."
         )
     return tensor

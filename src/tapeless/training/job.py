@@ -79,7 +79,7 @@ def open_job(
         del saved
     if job.trainer.steps_done > settings.steps:
         raise CommandError(
-            f"The run has already done {job.trainer.steps_done} steps; give --steps of at least that."
+            f"The run has already done {job.trainer.steps_done} steps; --steps cannot be lower."
         )
 
     with ExitStack() as stack:

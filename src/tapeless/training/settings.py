@@ -19,7 +19,7 @@ def _option(default: Any, meaning: str, **extras: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is a flag of ``tapeless train``. Checkpoints store them, so new ones need defaults."""
+    """The flags of ``tapeless train``. Checkpoints store them, so new ones need defaults."""
 
     steps: int = _option(800, "optimizer steps in all", minimum=0)
     depth: int = _option(12, "pairs of attention and feed-forward branches", minimum=1)
@@ -36,8 +36,9 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             value, rules = getattr(self, each.name), each.metadata
-            if type(value) is not type(each.default):
-                requirement = f"of type {type(each.default).__name__}"
+            kind: type[Any] = type(each.default)
+            if type(value) is not kind:
+                requirement = f"of type {kind.__name__}"
             elif "minimum" in rules and not (rules["minimum"] <= value < 2**63):
                 requirement = f"at least {rules['minimum']} and below 2^63"
             elif "choices" in rules and value not in rules["choices"]:

@@ -66,14 +66,15 @@ def subtract(
 
 def digest_samples(tensors: Iterable[Tensor], device: torch.device, backend: str) -> int:
     """A hash of a few elements of each contiguous real tensor on ``device``; others are skipped."""
+    if device.type == "meta":
+        return 0
     readable = [
         tensor
         for tensor in tensors
         if _is_plain(tensor)
+        and tensor.is_contiguous()
         and tensor.dtype in _REAL_TYPES
         and tensor.device == device
-        and not tensor.is_meta
-        and tensor.is_contiguous()
         # FSDP frees the storage of weights that are still referred to.
         and tensor.untyped_storage().nbytes()
     ]

@@ -1,0 +1,113 @@
+"""The runner, on cases small enough to be quick. No figure of speed is asserted."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tapeless import heap
+from tapeless.bench import runner
+from tapeless.bench.reversible import contenders, grid, transformer
+from tapeless.bench.schema import Case, Plot, Section, Trial
+from tapeless.cli import bench, main
+
+
+@pytest.fixture(autouse=True)
+def leave_the_allocator_alone(monkeypatch):
+    monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
+
+
+def run(tmp_path, status):
+    options = ["--json", str(tmp_path / "new/results.json"), "--plot", str(tmp_path / "plots")]
+    assert main(["bench", "reversible", *options]) == status
+    return json.loads((tmp_path / "new/results.json").read_text())
+
+
+def test_a_failing_row_shows_its_error_and_the_run_goes_on(tmp_path, monkeypatch, capsys):
+    steps = {
+        "first": lambda: [torch.ones(2**18)],
+        "broken": lambda: 1 / 0,
+        "wrong": lambda: [torch.full((2**18,), 2.0)],
+        "infinite": lambda: [torch.tensor(torch.inf)],
+        "tapeless": lambda: [torch.ones(2**18)],
+    }
+    cases = [
+        Case(
+            {"size": size},
+            list(steps),
+            lambda: lambda name: Trial(steps[name]),
+            1e-6,
+            2,
+            skip_reason=why,
+        )
+        for size, why in ((1, None), (2, "too slow"))
+    ]
+    section = Section("toy", "Toy", cases, "rows", {"": Plot("seconds", "size")})
+    part = SimpleNamespace(sections=lambda full: [section], missing_peers=lambda: ["absent"])
+    monkeypatch.setitem(bench.PARTS, "reversible", part)
+
+    document = run(tmp_path, status=1)
+
+    assert (document["format"], document["format_version"]) == ("tapeless.bench", 1)
+    rows = document["rows"]
+    statuses = ["ok", "error", "mismatch", "overflow", "ok"] + ["skipped"] * 5
+    assert [row["status"] for row in rows] == statuses
+    assert [row["seconds"] and row["seconds"]["runs"] for row in rows[:5]] == [2, None, None, 2, 2]
+    assert rows[0]["metrics"] == {"peak_bytes": 2**20}
+    shown = capsys.readouterr().out
+    for part in ("ZeroDivisionError", "* overflow", "skipped, too slow: (2)", "--no-deps absent"):
+        assert part in shown
+
+
+def test_the_reversible_part_at_toy_sizes(tmp_path, monkeypatch):
+    for name, value in {"WIDTH": 8, "BATCH": 1, "TOKENS": 4}.items():
+        monkeypatch.setattr(transformer, name, value)
+    monkeypatch.setattr(grid, "SHAPES", ((16, 8),))
+    monkeypatch.setattr(grid, "DEPTHS", (2, 48))
+    monkeypatch.setattr(grid, "_rounds", lambda cell, full: 1)
+    monkeypatch.setitem(grid.BUDGET_SECONDS, False, 10**9)
+
+    rows = run(tmp_path, status=0)["rows"]
+
+    def pick(section, contender, **parameters):
+        (row,) = (
+            row
+            for row in rows
+            if (row["section"], row["contender"]) == (section, contender)
+            and row["parameters"].items() >= parameters.items()
+        )
+        return row
+
+    assert {row["contender"] for row in rows} == set(contenders.available())
+    assert pick("grid-published-float16-forward", "tapeless", depth=48)["status"] == "overflow"
+    assert pick("grid-scaled-float16-backward", "tapeless", depth=48)["status"] == "ok"
+    growing = {"precision": "float32", "depth": 32}
+    assert 0 < pick("growth", "tapeless", **growing)["metrics"]["gradient_error"] < 1e-5
+    for peer in set(contenders.PEERS) - set(contenders.missing_peers()):
+        assert pick("transformer", peer, depth=4)["metrics"]["gradient_error"] < 1e-5
+        assert pick("growth", peer, **growing)["metrics"]["gradient_error"] > 1
+    assert len(list((tmp_path / "plots").glob("*.png"))) == 10
+
+
+def test_the_slowest_cells_are_skipped_and_still_listed(monkeypatch):
+    monkeypatch.setattr(grid, "_layer_seconds", lambda shape, dtype: (1e-6 * shape[1],) * 2)
+    cases = [case for section in grid.sections(full=False)[1:] for case in section.cases]
+    reasons = {tuple(case.parameters.values()): case.skip_reason for case in cases}
+    assert len(cases) == 72
+    assert reasons["16384x32", 4] is None
+    assert reasons["128x4096", 256].startswith("too")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["butter"], "invalid choice"),
+        (["reversible", "--json", "."], "must name a file"),
+        (["reversible", "--plot", __file__], "is a file"),
+    ],
+)
+def test_bad_input_is_refused_before_measuring(monkeypatch, capsys, arguments, message):
+    monkeypatch.delattr(runner, "run_case")
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err

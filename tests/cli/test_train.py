@@ -1,0 +1,261 @@
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from tapeless.cli import main
+from tapeless.training import checkpoint, costs
+from tapeless.training.folder import RunFolder
+
+TINY = ["--depth", "1", "--width", "8", "--context", "8", "--batch", "4"]
+TEXT = "".join(f"{number} squared is {number**2}.\n" for number in range(200))
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(costs, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr("tapeless.training.trainer._SAMPLE_BYTES", 10)
+    Path("text.txt").write_text(TEXT)
+
+
+def train(out, *options, text=("text.txt",), steps=6):
+    assert main(["train", *text, *TINY, "--steps", str(steps), "--out", out, *options]) == 0
+    return report_of(out)
+
+
+def report_of(out):
+    return json.loads(Path(out, "report.json").read_text())
+
+
+def outcome(out):
+    tensors = safetensors.torch.load_file(Path(out, "checkpoint.safetensors"))
+    report = report_of(out)
+    return report["validation_loss"], report["sample"], {k: v.tolist() for k, v in tensors.items()}
+
+
+def contents(out):
+    return {path.name: path.read_bytes() for path in Path(out).iterdir()}
+
+
+@pytest.fixture
+def refused(capsys):
+    def refused(*arguments):
+        capsys.readouterr()
+        assert main(["train", *arguments]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return refused
+
+
+def test_a_short_run_on_the_default_text_beats_a_bigram_model(capsys):
+    options = ["--depth", "2", "--width", "32", "--context", "16", "--batch", "64"]
+    report = train("run", *options, "--learning-rate", "0.02", text=(), steps=200)
+    assert report["validation_loss"] < report["bigram_loss"] - 0.2
+    assert report["format_version"] == 1
+    assert report["model"]["peak_bytes"] < report["plain_autograd"]["peak_bytes"]
+    assert set(contents("run")) == {"report.json", "loss.png", "checkpoint.safetensors"}
+    assert contents("run")["loss.png"].startswith(b"\x89PNG")
+    shown = capsys.readouterr().out
+    for part in ("200/200", f"{report['validation_loss']:.4f}", "Sample", "plain autograd"):
+        assert part in shown
+
+
+def test_the_seed_decides_the_result_and_the_strategy_does_not():
+    first = train("first")["validation_loss"]
+    assert train("again")["validation_loss"] == first
+    assert train("other", "--seed", "1")["validation_loss"] != first
+    assert train("stored", "--memory", "store")["validation_loss"] == pytest.approx(first, rel=1e-5)
+
+
+def test_a_windows_file_trains_as_the_clean_one():
+    Path("windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
+    train("clean")
+    train("windows", text=["windows.txt"])
+    assert outcome("windows") == outcome("clean")
+
+
+def test_without_out_nothing_is_written():
+    assert main(["train", "text.txt", *TINY, "--steps", "1"]) == 0
+    assert os.listdir() == ["text.txt"]
+
+
+def test_plain_autograd_is_not_run_if_it_would_not_fit(monkeypatch, capsys):
+    monkeypatch.setattr(costs, "_STREAMS_STORED_PER_PAIR", 2**60)
+    assert train("run")["plain_autograd"] is None
+    assert "too large to run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("first_part", [0, 3])
+def test_an_extended_run_equals_one_planned_that_long(precision, first_part):
+    train("whole", "--precision", precision)
+    train("parts", "--precision", precision, steps=first_part)
+    assert main(["train", "--out", "parts", "--resume", "--steps", "6"]) == 0
+    assert outcome("parts") == outcome("whole")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_stopped_run_resumes_to_the_same_result(name):
+    saving_always = (
+        "from tapeless.training import job; job.SAVE_EVERY_SECONDS = 0; job._SAVING_SHARE = 1e9\n"
+        "import runpy; runpy.run_module('tapeless', run_name='__main__')"
+    )
+    arguments = ["train", "text.txt", *TINY, "--steps", "1000000", "--out", "parts"]
+    path = RunFolder(Path("parts")).checkpoint
+    with subprocess.Popen(
+        [sys.executable, "-c", saving_always, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            deadline = time.monotonic() + 120
+            while not (path.exists() and len(checkpoint.load(path).tensors["losses"]) > 2):
+                assert process.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+            process.send_signal(getattr(signal, name))
+            output = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert process.returncode == {"SIGINT": 130, "SIGTERM": 143, "SIGKILL": -9}[name]
+    assert "Traceback" not in output
+    steps = len(checkpoint.load(path).tensors["losses"]) + 5
+    train("parts", "--resume", steps=steps)
+    train("whole", steps=steps)
+    assert outcome("parts") == outcome("whole")
+    assert set(contents("parts")) == set(contents("whole"))
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start():
+    Path("parts").mkdir()
+    Path("parts/.lock").touch()
+    train("parts", "--resume")
+    train("whole")
+    assert outcome("parts") == outcome("whole")
+
+
+def test_a_failed_write_keeps_the_earlier_checkpoint(monkeypatch, refused):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    train("run")
+    before = contents("run")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    assert "No space left" in refused("--out", "run", "--resume", "--steps", "9")
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["text.txt", *TINY], "already holds a run"),
+        (["--resume", "--width", "16"], "started with --width 8, not 16"),
+        (["--resume", "--steps", "2"], "already done 6 steps"),
+        (["--resume", "other.txt"], "not the one"),
+        (["--overwrite", "missing.txt"], "No such file"),
+    ],
+)
+def test_an_existing_run_is_left_alone(refused, arguments, message):
+    Path("other.txt").write_text(TEXT.upper())
+    train("run")
+    before = contents("run")
+    assert message in refused(*arguments, "--out", "run")
+    assert contents("run") == before
+
+
+def test_overwrite_replaces_a_run():
+    train("run")
+    assert train("run", "--overwrite", "--seed", "5")["settings"]["seed"] == 5
+
+
+def test_two_runs_cannot_share_a_folder(refused):
+    with RunFolder(Path("run")).claimed():
+        assert "Another run is using run" in refused("text.txt", *TINY, "--out", "run")
+
+
+def test_a_pickle_is_never_loaded(refused):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    Path("run").mkdir()
+    Path("run/checkpoint.safetensors").write_bytes(pickle.dumps(Trap()))
+    assert "not a whole safetensors file" in refused("--out", "run", "--resume")
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors, header: header.update(format_version=2), "Upgrade tapeless"),
+        (lambda tensors, header: header.pop("settings"), "its header"),
+        (lambda tensors, header: header["settings"].update(width="8"), "--width must be of type"),
+        (lambda tensors, header: tensors.pop("model.norm.bias"), "do not fit"),
+        (lambda tensors, header: tensors.pop("optimizer.norm.bias.exp_avg"), "do not fit"),
+    ],
+)
+def test_a_damaged_checkpoint_gets_one_line(refused, damage, message):
+    train("run")
+    path = "run/checkpoint.safetensors"
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["tapeless"])
+    tensors = safetensors.torch.load(Path(path).read_bytes())
+    damage(tensors, header)
+    safetensors.torch.save_file(tensors, path, {"tapeless": json.dumps(header)})
+    assert message in refused("--out", "run", "--resume")
+
+
+def test_format_1_still_resumes_and_its_report_keeps_its_keys():
+    """The stored run is this file's TEXT after 3 steps; it must never be written again."""
+    shutil.copytree(STORED / "format-1", "run")
+    stored = report_of("run")
+    assert main(["train", "text.txt", "--out", "run", "--resume"]) == 0
+    assert report_of("run")["validation_loss"] == pytest.approx(stored["validation_loss"], rel=1e-5)
+    assert report_of("run")["training_losses"] == stored["training_losses"]
+    assert report_of("run").keys() >= stored.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.txt"], "Cannot read missing.txt: No such file"),
+        (["."], "Cannot read ."),
+        (["text.txt", "--context", "1000"], "needs 10,010"),
+        (["--depth", "0"], "--depth must be at least 1"),
+        (["--steps", "many"], "invalid int value"),
+        (["--seed", "-1"], "--seed must be at least 0"),
+        (["--learning-rate", "nan"], "--learning-rate must be at least 0"),
+        (["--width", "30"], "multiple of --heads"),
+        (["--width", "4000000"], "This run needs over"),
+        (["--memory", "tape"], "invalid choice: 'tape'"),
+        (["--device", "abacus"], "Cannot use --device abacus"),
+        (["--device", "meta"], "Cannot use --device meta"),
+        (["--stpes", "3"], "unrecognized arguments: --stpes"),
+        (["--resume"], "need --out"),
+        (["--resume", "--out", "nowhere"], "No checkpoint to resume"),
+        (["--out", "text.txt", *TINY], "must be a folder"),
+        ([*TINY, "--learning-rate", "1e18"], "diverged"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(refused, arguments, message):
+    assert message in refused(*arguments)
+    assert os.listdir() == ["text.txt"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+def test_a_missing_gpu(refused):
+    assert "Cannot use --device cuda" in refused("--device", "cuda")
