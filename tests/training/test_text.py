@@ -69,7 +69,7 @@ def test_an_unknown_encoding(read, name):
         (bytes(5000), "binary"),
         (random.Random(0).randbytes(5000), "binary"),
         (gzip.compress(CLEAN.encode() * 100, mtime=0), "binary"),
-        (b"text " * 20_000 + b"\0", "binary"),
+        (b"text " * 20_000 + b"\n\0", "binary: it has a NUL byte on line 2"),
         (CLEAN.encode("utf-16")[:-1], "not valid UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

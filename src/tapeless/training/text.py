@@ -67,8 +67,7 @@ def _read_text(path: Path, encoding: str | None, already_read: int) -> bytes:
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise CommandError(f"{path} is empty. Name a file with text in it.")
-    if "\0" in text:
-        _refuse_binary(path, "\0")
+    _refuse_nul(path, text)
     return text.encode()
 
 
@@ -90,9 +89,19 @@ def _choose_encoding(head: bytes, named: str | None) -> str:
 
 
 def _refuse_binary(path: Path, head: str) -> None:
-    if "\0" in head or len(_CONTROL.findall(head)) > _BINARY_CONTROL_SHARE * len(head):
+    if len(_CONTROL.findall(head)) > _BINARY_CONTROL_SHARE * len(head):
         raise CommandError(
             f"{path} looks binary, not like text. Unpack it, or save it as plain UTF-8 text."
+        )
+    _refuse_nul(path, head)
+
+
+def _refuse_nul(path: Path, text: str) -> None:
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise CommandError(
+            f"{path} looks binary: it has a NUL byte on line {line}. Remove that, or save it as "
+            "plain UTF-8 text."
         )
 
 
