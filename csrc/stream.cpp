@@ -99,10 +99,12 @@ struct Arithmetic {
     const auto mismatch =
         (bits_of(back.value) ^ bits_of(old.value)) | bits_of(back.residual - old.residual);
     const Vector plain = round_to<Value>(old.value + term);
+    const auto infinite_and_unchanged =
+        (bits_of(plain) ^ bits_of(old.value)) |
+        (bits_of(absolute(old.value)) ^ bits_of(infinity<Vector>()));
+    const Vector unless_nan = infinite_and_unchanged == 0 ? Vector{} : not_a_number<Vector>();
+    const Vector marker = old.value == old.value ? unless_nan : Vector{};
     const Vector fallback = old.value == old.value ? plain : old.value;
-    const auto unchanged_non_finite = (bits_of(fallback) ^ bits_of(old.value)) |
-                                      (bits_of(binade(old.value)) ^ bits_of(infinity<Vector>()));
-    const Vector marker = unchanged_non_finite == 0 ? Vector{} : not_a_number<Vector>();
     return {mismatch == 0 ? next.value : fallback, mismatch == 0 ? next.residual : marker};
   }
 

@@ -1,5 +1,7 @@
 import copy
 import math
+import random
+from collections import deque
 
 import pytest
 import torch
@@ -51,11 +53,11 @@ def test_everything_is_left_as_found():
             self.stack = ReversibleSequence(pairs_of(stateful))
             self.table = nn.Embedding(3, 2 * WIDTH, max_norm=0.1)
             self.generator = torch.Generator().manual_seed(1)
-            self.calls, self.log = 0, []
+            self.calls, self.log = 0, {"calls": deque()}
 
         def forward(self, x):
             self.calls += 1
-            self.log.append(self.calls)
+            self.log["calls"].append(random.random())
             self.last = self.stack(x.relu_() + torch.rand((), generator=self.generator))
             return self.last + self.table(torch.tensor(1))
 
@@ -65,13 +67,16 @@ def test_everything_is_left_as_found():
     weight.grad = torch.ones_like(weight)
     before, original, random_state = copy.deepcopy(model), x.clone(), torch.get_rng_state()
 
+    python_state = random.getstate()
+
     assert tapeless.check(model, x).ok
 
     assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert [each.training for each in model.modules()] == [m.training for m in before.modules()]
     assert [each is weight for each in model.parameters() if each.grad is not None] == [True]
     assert weight.grad.eq(1).all()
-    assert (model.calls, model.log, hasattr(model, "last")) == (0, [], False)
+    assert (model.calls, model.log, hasattr(model, "last")) == (0, {"calls": deque()}, False)
+    assert random.getstate() == python_state
     assert model.stack.memory == tapeless.Invert()
     assert torch.equal(model.generator.get_state(), before.generator.get_state())
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -107,7 +112,7 @@ def test_an_inexact_inversion_would_be_caught(monkeypatch):
         return before._replace(value=before.value * 1.01), digest
 
     monkeypatch.setattr(stream, "subtract", inexact)
-    monkeypatch.setattr(saved.Capture, "fingerprint", lambda *_: 0)
+    monkeypatch.setattr(saved.Capture, "matches", lambda *_: True)
     blind = Lambda(lambda linear, x: linear(x))
     for weight in blind.parameters():
         nn.init.zeros_(weight)
@@ -127,6 +132,40 @@ def test_slightly_nondeterministic_gradients_pass(noise, ok):
         return y
 
     assert tapeless.check(ReversibleSequence(pairs_of(lambda: Lambda(shaky))), single()).ok == ok
+
+
+def test_state_that_a_replay_updates_twice_is_caught():
+    def counting(linear, x):
+        linear.count.data.add_(1)
+        return linear(x)
+
+    branch = Lambda(counting)
+    branch.linear.count = nn.Parameter(torch.zeros(()), requires_grad=False)
+    result = tapeless.check(ReversibleSequence([(branch, mlp())]), single())
+    assert "linear.count ends up different" in result.problem
+    assert branch.linear.count == 0
+
+
+def test_a_compiled_model():
+    model = torch.compile(nn.Sequential(nn.Tanh(), ReversibleSequence(pairs_of())), backend="eager")
+    result = tapeless.check(model, single())
+    assert (result.ok, result.replays) == (True, 6)
+
+
+def test_shared_weights_under_autocast():
+    with torch.autocast("cpu"):
+        assert tapeless.check(ReversibleSequence(pairs_of(depth=1) * 8), single()).ok
+
+
+def test_a_float_mask_gets_no_gradient():
+    masked = Lambda(lambda linear, x, mask: (linear(x) + mask.log()).softmax(-1))
+    model = ReversibleSequence([(masked, mlp())])
+    assert tapeless.check(model, single(), mask=torch.ones(5, WIDTH).tril()).ok
+
+
+def test_a_frozen_module_is_checked_through_its_input():
+    model = ReversibleSequence(pairs_of()).requires_grad_(False)
+    assert tapeless.check(model, single().detach()).replays == 6
 
 
 def test_non_finite_gradients_do_not_pass():

@@ -137,6 +137,10 @@ CASES = {
     ),
     "fsdp2, idle branches": lambda: compare(pairs_with_idle_branches(), fsdp(branches_of)),
     "fsdp2, idle blocks": lambda: compare(pairs_with_idle_branches(), fsdp(lambda m: m.blocks)),
+    "fsdp2, aliases of weights": lambda: compare(
+        pairs_of(lambda: Lambda(lambda linear, x: linear(x) * linear.bias.detach())),
+        fsdp(branches_of),
+    ),
     "fsdp2, retain_graph": lambda: compare(pairs_of(), fsdp(branches_of), retain=True),
     "fsdp2, cursor walking up": walking_up_for_a_second_backward,
     "fsdp2, mixed precision": lambda: compare(
@@ -164,7 +168,9 @@ def run_cases(rank, folder):
         except Exception:
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
+    dist.barrier()
+    # Gloo's threads can abort an interpreter that is shutting down.
+    os._exit(0)
 
 
 @pytest.fixture(scope="module")

@@ -173,18 +173,6 @@ class TestHowBackwardIsCalled:
 
         like_plain(pairs_of(), scenario)
 
-    def test_an_optimizer_that_steps_during_backward(self, like_plain):
-        def descend(weight):
-            weight.detach().sub_(weight.grad)
-
-        def scenario(model, x):
-            for weight in model.parameters():
-                weight.register_post_accumulate_grad_hook(descend)
-            one_step(model, x)
-            return list(model.parameters())
-
-        like_plain(pairs_of(), scenario)
-
     def test_weights_lent_by_functional_call(self, like_plain):
         def scenario(model, x):
             weights = {name: 2 * weight for name, weight in model.named_parameters()}

@@ -12,7 +12,7 @@ from tapeless.measure.allocations import peak_bytes
 from tapeless.nn import ReversibleSequence
 from tapeless.replay.tape import Tape
 
-from helpers import loss_of, pairs_of, sample, stateful, transformer_pairs
+from helpers import Lambda, loss_of, pairs_of, sample, stateful, transformer_pairs
 
 
 def peak(pairs, x, *, autocast=False, memory=tapeless.Invert(), **backward):
@@ -91,12 +91,20 @@ def test_the_tape_is_freed_without_the_garbage_collector(monkeypatch, ending):
         gc.enable()
 
 
-def test_no_tensor_leaks_from_step_to_step():
-    model = ReversibleSequence(pairs_of(lambda: nn.Sequential(Penalised(6, 6), stateful())))
+@pytest.mark.parametrize("train_on_side_losses", [True, False])
+def test_no_tensor_leaks_from_step_to_step(train_on_side_losses):
+    def listing(linear, x, losses):
+        losses.append(linear(x).square().mean())
+        return linear(x)
+
+    pairs = [(Lambda(listing), nn.Sequential(Penalised(6, 6), stateful())) for _ in range(3)]
+    model = ReversibleSequence(pairs)
 
     def live_tensors_after(steps):
         for _ in range(steps):
-            loss_of(model(sample(dtype=torch.float32))).backward()
+            losses = []
+            loss = loss_of(model(sample(dtype=torch.float32), losses=losses))
+            (loss + sum(losses) if train_on_side_losses else loss).backward()
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
     gc.collect()

@@ -44,9 +44,18 @@ def test_state_that_cannot_be_restored(backend, make_factor):
         one_step(model, sample())
 
 
-def test_a_difference_hidden_behind_a_zero_initialised_layer(backend):
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda linear, x, noise: linear(x + noise),
+        lambda linear, x, noise: x + linear(noise),
+        lambda linear, x, noise: x + (x + noise).T.contiguous().T * linear.weight[0],
+    ],
+    ids=["activation", "constant", "permuted"],
+)
+def test_a_difference_hidden_behind_a_zero_initialised_layer(backend, hide):
     noise = private_noise()
-    branch = Lambda(lambda linear, x: linear(x * noise(x)))
+    branch = Lambda(lambda linear, x: hide(linear, x, noise(x).double()))
     nn.init.zeros_(branch.linear.weight)
     with pytest.raises(ReplayError, match=r"blocks\.1\.g .* saved different tensors"):
         one_step(around(branch), sample())

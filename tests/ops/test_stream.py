@@ -169,7 +169,7 @@ def test_digest_sees_one_bit_a_swap_and_paired_sign_flips(kernel, dtype):
 
 def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel):
     def digest(tensors, name=kernel):
-        return stream.digest_samples(tensors, torch.device("cpu"), name)
+        return stream.digest_samples(tensors, name)
 
     tensors = [awkward_values(size, dtype) for dtype in DTYPES for size in (1, 63, 129, 5000)]
     assert digest([*tensors, torch.empty(0)]) == digest([*tensors, torch.empty(0)], "reference")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ _LARGEST_NOISE = 0.01
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
     ok: bool
-    """Whether every state came back exactly and replaying changed no gradient."""
+    """Whether every state came back exactly and replaying changed no gradient or buffer."""
     gradient_error: float
     """The relative distance of all gradients from ``Store()``'s; infinite if a replay failed.
 
@@ -51,7 +51,7 @@ class CheckResult:
 def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     """Compare the gradients of ``module(*args, **kwargs)`` with those of stored autograd.
 
-    Gradients are taken for every trainable parameter and floating-point argument. The module runs
+    Gradients are taken for every parameter and argument that requires one. The module runs
     three or four times from the same random state, mostly with all activations stored, so use a
     small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random
     state are left as they were.
@@ -63,23 +63,24 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     if torch.is_inference_mode_enabled():
         raise ValueError("check takes gradients, so call it outside torch.inference_mode().")
 
-    names, stored = _run(module, args, kwargs, Store())
+    stored = _run(module, args, kwargs, Store())
     watched = WatchedInvert()
     problem: str | None
     try:
-        _, replayed = _run(module, args, kwargs, watched)
+        replayed = _run(module, args, kwargs, watched)
     except ReplayError as error:
         gradient_error, problem = math.inf, str(error)
     else:
-        gradient_error = relative_error(replayed, stored)
+        gradient_error = relative_error(replayed.gradients, stored.gradients)
         # A deep model can amplify rounding without limit, so the verdict comes from a stored run
         # that rounds as Invert() does.
-        _, expected = _run(module, args, kwargs, UnreplayedInvert())
-        problem = _diagnose(names, replayed, expected, noise=0.0)
+        expected = _run(module, args, kwargs, UnreplayedInvert())
+        problem = _wrong_gradient(replayed, expected, noise=0.0)
         if problem is not None:
-            _, repeated = _run(module, args, kwargs, UnreplayedInvert())
-            noise = min(max(errors_by_tensor(repeated, expected)), _LARGEST_NOISE)
-            problem = _diagnose(names, replayed, expected, noise)
+            repeated = _run(module, args, kwargs, UnreplayedInvert())
+            noise = max(errors_by_tensor(repeated.gradients, expected.gradients))
+            problem = _wrong_gradient(replayed, expected, min(noise, _LARGEST_NOISE))
+        problem = problem or _wrong_state(replayed, expected)
     if problem is None and watched.largest_error:
         problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
     return CheckResult(
@@ -91,36 +92,64 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     )
 
 
+class _Outcome(NamedTuple):
+    names: list[str]
+    gradients: list[Tensor]
+    state: dict[str, Tensor]
+    """The weights and buffers that the run changed."""
+
+
 def _run(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
-) -> tuple[list[str], list[Tensor]]:
+) -> _Outcome:
     inputs: dict[str, Tensor] = {
         name: weight for name, weight in module.named_parameters() if weight.requires_grad
     }
+    # With nothing to train, the gradients of the arguments are all there is to check.
+    frozen = not inputs and not any(each.requires_grad for each in tensors_in((args, kwargs)))
     copies: dict[int, Tensor] = {}
 
     def copy(argument: Tensor) -> Tensor:
         if id(argument) not in copies:
             leaf = argument.detach()
-            if leaf.is_floating_point() or leaf.is_complex():
+            if argument.requires_grad or (
+                frozen and (leaf.is_floating_point() or leaf.is_complex())
+            ):
                 inputs[f"tensor argument {len(copies) + 1}"] = leaf.requires_grad_()
             copies[id(argument)] = leaf.clone()
         return copies[id(argument)]
 
     with (
         torch.enable_grad(),
-        preserving(module, tensors_in((args, kwargs))),
+        preserving(module, (args, kwargs)) as is_unchanged,
         replacing_invert(module, strategy),
     ):
         args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
-        return list(inputs), gradients(module(*args, **kwargs), list(inputs.values()))
+        found = gradients(module(*args, **kwargs), list(inputs.values()))
+        tensors = (*module.named_parameters(), *module.named_buffers())
+        state = {name: each.detach().clone() for name, each in tensors if not is_unchanged(each)}
+    return _Outcome(list(inputs), found, state)
 
 
-def _diagnose(
-    names: list[str], replayed: list[Tensor], expected: list[Tensor], noise: float
-) -> str | None:
-    errors = errors_by_tensor(replayed, expected)
-    for name, error, gradient in zip(names, errors, expected, strict=True):
+def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:
+    for name in sorted(replayed.state.keys() | expected.state.keys()):
+        found, wanted = replayed.state.get(name), expected.state.get(name)
+        if (
+            found is None
+            or wanted is None
+            or found.shape != wanted.shape
+            or relative_error([found], [wanted]) > _LARGEST_NOISE
+        ):
+            return (
+                f"{name} ends up different when its branch is replayed. Keep state that a branch "
+                "updates in a buffer, and update it without `.data`."
+            )
+    return None
+
+
+def _wrong_gradient(replayed: _Outcome, expected: _Outcome, noise: float) -> str | None:
+    errors = errors_by_tensor(replayed.gradients, expected.gradients)
+    for name, error, gradient in zip(expected.names, errors, expected.gradients, strict=True):
         if not gradient.isfinite().all():
             return (
                 f"The gradient of {name} is not finite under stored autograd either, so nothing "

@@ -80,6 +80,9 @@ def _storages(tensor: Tensor) -> Iterator[tuple[int, int]]:
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    elif tensor.is_mkldnn:
+        yield torch.ops.mkldnn.data_ptr(tensor), tensor.numel() * tensor.element_size()
+        return
     else:
         storage = tensor.untyped_storage()
         yield storage._cdata, storage.nbytes()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tapeless.replay.ambient import Settings
 from tapeless.replay.eager import never_compiled
 from tapeless.replay.step import Step
 from tapeless.replay.strategies import Invert, Strategy, couple_without_tape
@@ -19,6 +20,7 @@ class WatchedInvert(Strategy):
         self.largest_error = 0.0
         self.replays = 0
 
+    @never_compiled
     def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
         return Invert()._couple([self._watch(step) for step in steps], halves)
 
@@ -47,7 +49,11 @@ class UnreplayedInvert(Strategy):
 
     @never_compiled
     def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        return couple_without_tape(steps, halves)
+        undo = Settings.for_steps(halves[0].device).apply()
+        try:
+            return couple_without_tape(steps, halves)
+        finally:
+            undo()
 
 
 @contextmanager

@@ -38,8 +38,9 @@ def never_compiled_hook(function: Callable[P, R]) -> Callable[P, R]:
 
 def is_capturing_graph() -> bool:
     """Whether a tracer that cannot break its graph, or see a native kernel, is recording."""
+    if torch.compiler.is_dynamo_compiling():
+        # In torch 2.11, `is_exporting()` is true under torch.compile as well.
+        return torch.compiler._is_exporting_flag
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return True
-    if torch.compiler.is_dynamo_compiling():
-        return False
     return torch._C._get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None

@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from tapeless.errors import ReplayError
 from tapeless.ops import stream
 from tapeless.replay.eager import never_compiled_hook
 from tapeless.replay.step import Step
+
+next_node_number = torch._C._autograd._get_sequence_nr
 
 
 class Handle:
@@ -24,7 +27,18 @@ class Handle:
         self.version = tensor._version
 
 
-References = list[weakref.ref[Handle]]
+References = list[weakref.ref[Handle] | None]
+
+
+class Fingerprint(NamedTuple):
+    """The saved tensors' sizes, and a hash of a sample of each activation among them.
+
+    The output's digest cannot see a difference that ends in a zero-initialised layer.
+    """
+
+    sizes: list[int]
+    sampled: list[int]
+    digest: int
 
 
 class Capture:
@@ -33,35 +47,65 @@ class Capture:
     After that, unpacking a handle calls ``rebuild``, which is to fill it again.
     """
 
-    __slots__ = ("_handles", "_tensors", "rebuild", "step")
+    __slots__ = ("_handles", "_nodes", "_tensors", "name", "rebuild")
 
-    def __init__(self, step: Step, rebuild: Callable[[], None] | None) -> None:
-        self.step = step
+    def __init__(self, name: str, rebuild: Callable[[], None] | None) -> None:
+        self.name = name
         self.rebuild = rebuild
         self._handles: list[Handle] = []
         self._tensors: list[Tensor] = []
+        self._nodes: list[int] = []
 
-    def run(self, x: Tensor) -> Tensor:
+    def run(self, step: Step, x: Tensor) -> Tensor:
         with saved_tensors_hooks(self._pack, _unpack):
-            return self.step(x)
+            return step(x)
 
-    def fingerprint(self, device: torch.device, backend: str) -> int:
-        """A hash of what was saved: the tensors' sizes and a sample of each activation's values.
+    def fingerprint(self, device: torch.device, backend: str) -> Fingerprint:
+        sampled = [
+            index
+            for index, tensor in enumerate(self._tensors)
+            if (tensor.requires_grad or self._is_operand(index))
+            and not isinstance(tensor._base, nn.Parameter)
+            and stream.can_sample(tensor, device)
+        ]
+        digest = stream.digest_samples([self._tensors[index] for index in sampled], backend)
+        return Fingerprint(self._sizes(), sampled, digest)
 
-        The output's digest cannot see a difference that ends in a zero-initialised layer.
+    def matches(self, first: Fingerprint, device: torch.device, backend: str) -> bool:
+        if self._sizes() != first.sizes:
+            return False
+        tensors = [self._tensors[index] for index in first.sampled]
+        readable = all(stream.can_sample(tensor, device) for tensor in tensors)
+        return readable and stream.digest_samples(tensors, backend) == first.digest
+
+    def _sizes(self) -> list[int]:
+        return list(map(Tensor.numel, self._tensors))
+
+    def _is_operand(self, index: int) -> bool:
+        """Whether a tensor outside the graph was saved alone, or just before a weight.
+
+        That is how a product with a weight saves its other factor. The rest may be a kernel's
+        workspaces, whose contents are arbitrary.
         """
-        sizes = map(Tensor.numel, self._tensors)
-        # Tensors outside the graph may be workspaces, whose contents are arbitrary.
-        activations = [tensor for tensor in self._tensors if tensor.requires_grad]
-        return hash((stream.digest_samples(activations, device, backend), *sizes))
+        nodes = self._nodes
+        if index and nodes[index - 1] == nodes[index]:
+            return False
+        alone = index + 1 == len(nodes) or nodes[index + 1] != nodes[index]
+        return alone or isinstance(self._tensors[index + 1], nn.Parameter)
 
-    def references(self) -> References:
-        return list(map(weakref.ref, self._handles))
+    def references(self, pin: Callable[[Tensor], bool]) -> References:
+        """The handles that a replay must fill. Those whose tensor is ``pin``ned keep it."""
+        references: References = list(map(weakref.ref, self._handles))
+        for index in reversed(range(len(references))):
+            if pin(self._tensors[index]):
+                references[index] = None
+                del self._handles[index]
+        return references
 
     def hand_over(self, references: References) -> None:
         """Give this run's tensors to those of an earlier run's handles that are still wanted."""
         for reference, fresh in zip(references, self._handles, strict=True):
-            if (handle := reference()) is not None:
+            if reference and (handle := reference()):
                 handle.tensor, handle.version = fresh.tensor, fresh.version
 
     def release(self) -> None:
@@ -69,26 +113,29 @@ class Capture:
             handle.tensor = None
         self._handles.clear()
         self._tensors.clear()
+        self._nodes.clear()
 
     @never_compiled_hook
     def _pack(self, tensor: Tensor) -> Handle:
         handle = Handle(self, tensor)
         self._handles.append(handle)
         self._tensors.append(tensor)
+        self._nodes.append(next_node_number())
         return handle
 
 
 def empty(references: References) -> None:
     for reference in references:
-        if (handle := reference()) is not None:
+        if reference and (handle := reference()):
             handle.tensor = None
 
 
 @never_compiled_hook
 def _unpack(handle: Handle) -> Tensor:
-    if handle.tensor is None and handle.capture.rebuild is not None:
-        handle.capture.rebuild()
-    tensor, name = handle.tensor, handle.capture.step.name
+    name, rebuild = handle.capture.name, handle.capture.rebuild
+    # A loop, since another device's thread may move the tape on between filling and reading.
+    while (tensor := handle.tensor) is None and rebuild is not None:
+        rebuild()
     if tensor is None:
         raise ReplayError(
             f"Backward reached a tensor that {name} made while it was being replayed. A branch "

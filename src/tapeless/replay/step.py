@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tapeless.errors import ReplayError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Step:
     name: str
     """What errors call this step."""
@@ -20,6 +20,9 @@ class Step:
     """The outermost module that ``function`` calls."""
     function: Callable[[Tensor, Mapping[str, Any]], Tensor]
     kwargs: Mapping[str, Any]
+
+    def with_arguments(self, kwargs: Mapping[str, Any]) -> "Step":
+        return Step(self.name, self.module, self.owner, self.function, kwargs)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The term that this step adds to the other half."""
@@ -57,5 +60,5 @@ def version_of(tensor: Tensor) -> int:
         return 0
     try:
         return tensor._version
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # Inference tensors, and lazy layers' placeholders.
         return 0

@@ -9,8 +9,8 @@ Only the handles refer to the tape, so it is freed with the graph.
 
 import functools
 import threading
+import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,11 @@ from tapeless import holdings
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
 from tapeless.replay.ambient import Settings
-from tapeless.replay.eager import never_compiled
+from tapeless.replay.eager import never_compiled, never_compiled_hook
 from tapeless.replay.fragmentation import HeapWatch
+from tapeless.replay.parking import Parked
 from tapeless.replay.record import Record
+from tapeless.replay.saved import next_node_number
 from tapeless.replay.step import Step
 
 
@@ -34,55 +36,58 @@ class Tape:
         self._records: list[Record] = []
         self._additions: list[half.Addition] = []
         self._receipts: list[object] = []
-        # `_streams` is the state after `_cursor` steps, or is parked in `_parking` until needed.
+        # `_streams` is the state after `_cursor` steps, unless it is still `_parked`.
         self._cursor = 0
         self._streams: list[Stream] = []
-        self._parking: Any = None
+        self._parked: Parked | None = None
         self._last_streams: list[Stream] = []
-        self._filled: Record | None = None
+        self._filled: int | None = None
         # A step that spans devices has its gradient computed on several threads.
         self._lock = threading.RLock()
 
     def record(self, steps: Sequence[Step], halves: Sequence[half.Half]) -> None:
         settings = Settings.for_steps(halves[0].tensor.device)
-        record = None
         undo = settings.apply()
         try:
             for index, step in enumerate(steps):
                 source, target = halves[1 - index % 2], halves[index % 2]
-                record = Record(step, source.tensor, settings, self._backend, record)
-                rebuild = functools.partial(self._rebuild, index)
-                addition = target.add(record.run(source.tensor, rebuild), self._backend)
-                self._records.append(record)
+                addition = target.add(
+                    self._run(index, step, source.tensor, settings), self._backend
+                )
                 self._additions.append(addition)
                 self._receipts += holdings.declare(addition.tensors())
                 self._cursor, self._streams = index + 1, [each.stream for each in halves]
                 self._heap_watch.after_step()
         finally:
             undo()
-        self._park()
+        self._parked, self._streams = Parked(self._streams), []
 
-    def _park(self) -> None:
-        """Hand the state to autograd, so that an enclosing stack or checkpoint can drop it."""
-        trigger = torch.empty(0, device="cpu", requires_grad=True)
-        self._parking = _Park.apply(trigger, self._streams)
-        self._streams = []
-
-    def _unpark(self) -> None:
-        if self._parking is not None:
-            tensors = self._parking.grad_fn.saved_tensors
-            self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
-            self._parking = None
-            if torch._C._autograd._get_current_graph_task_keep_graph():
-                self._last_streams = list(self._streams)
+    def _run(self, index: int, step: Step, x: Tensor, settings: Settings) -> Tensor:
+        record, first_node = Record(step, settings, self._backend), next_node_number()
+        previous = self._records[-1] if self._records else None
+        term = record.run(step, x, functools.partial(self.rebuild, index), previous)
+        self._records.append(record)
+        # Replay as soon as the gradient arrives: an optimizer that steps during backward may
+        # update a trailing bias before any saved tensor is asked for.
+        if term.grad_fn is not None and term.grad_fn._sequence_nr() >= first_node:
+            term.grad_fn.register_prehook(
+                functools.partial(_rebuild_early, weakref.ref(self), index)
+            )
+        return term
 
     @never_compiled
-    def _rebuild(self, index: int) -> None:
+    def rebuild(self, index: int) -> None:
+        """Fill the handles of step ``index``, and empty those filled before."""
         with self._lock:
-            self._unpark()
+            if self._filled == index:
+                return
             if self._filled is not None:
-                self._filled.empty_handles()
-            self._filled = self._records[index]
+                self._records[self._filled].empty_handles()
+                self._filled = None
+            if self._parked is not None:
+                self._streams, self._parked = self._parked.fetch(), None
+                if torch._C._autograd._get_current_graph_task_keep_graph():
+                    self._last_streams = list(self._streams)
             # Backward normally finds the cursor just above its step. If the cursor is below, this
             # is another pass, which starts again from the last state if that is kept and nearer.
             count = len(self._records)
@@ -94,6 +99,7 @@ class Tape:
             )
             for position in path:
                 self._cross(position, upward=upward, fill=position == index)
+            self._filled = index
 
     def _cross(self, index: int, *, upward: bool, fill: bool) -> None:
         """Move the cursor over one step. If that fails, the tape stays as it was."""
@@ -114,10 +120,7 @@ class Tape:
         self._heap_watch.after_step()
 
 
-class _Park(torch.autograd.Function):
-    """A node outside the graph, used only for its saved tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, trigger: Tensor, streams: list[Stream]) -> Tensor:
-        ctx.save_for_backward(*(tensor for stream in streams for tensor in stream))
-        return torch.empty_like(trigger)
+@never_compiled_hook
+def _rebuild_early(tape: "weakref.ref[Tape]", index: int, _gradients: object) -> None:
+    if (alive := tape()) is not None:
+        alive.rebuild(index)

@@ -1,6 +1,6 @@
 """The stream operator on tensors of any shape, layout and float type. Arguments are not written."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,21 +64,21 @@ def subtract(
     return Stream(value, residual), digest
 
 
-def digest_samples(tensors: Iterable[Tensor], device: torch.device, backend: str) -> int:
-    """A hash of a few elements of each contiguous real tensor on ``device``; others are skipped."""
-    if device.type == "meta":
-        return 0
-    readable = [
-        tensor
-        for tensor in tensors
-        if _is_plain(tensor)
-        and tensor.is_contiguous()
+def can_sample(tensor: Tensor, device: torch.device) -> bool:
+    return (
+        _is_plain(tensor)
         and tensor.dtype in _REAL_TYPES
+        and (tensor.is_contiguous() or _is_permuted(tensor))
         and tensor.device == device
+        and not tensor.is_meta
         # FSDP frees the storage of weights that are still referred to.
-        and tensor.untyped_storage().nbytes()
-    ]
-    return int(_KERNELS[backend].digest_samples(readable))
+        and tensor.untyped_storage().nbytes() > 0
+    )
+
+
+def digest_samples(tensors: Sequence[Tensor], backend: str) -> int:
+    """A hash of a few elements of each tensor. All must pass ``can_sample``."""
+    return int(_KERNELS[backend].digest_samples(tensors))
 
 
 def _placeholder(stream: Stream) -> Stream:
@@ -92,6 +92,16 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
     )
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether another order of the dimensions is contiguous, as with ``channels_last``."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def _align(term: Tensor, value: Tensor) -> Tensor:

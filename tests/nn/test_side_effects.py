@@ -1,0 +1,188 @@
+"""A replay sees what forward saw, and what it does happens only once."""
+
+import pytest
+import torch
+from torch import nn
+
+from tapeless import ReplayError
+from tapeless.nn import ReversibleSequence
+
+from helpers import (
+    WIDTH,
+    Lambda,
+    assert_like_plain,
+    branches_of,
+    loss_of,
+    mlp,
+    one_step,
+    pairs_of,
+    sample,
+)
+
+
+class Branch(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+
+def two_steps(model, x):
+    return one_step(model, x), one_step(model, x), list(model.parameters())
+
+
+def test_a_module_passed_by_keyword():
+    def scenario(model, x):
+        norm = nn.BatchNorm1d(WIDTH).double()
+        one_step(model, x, norm=norm, arg_route=(True, True))
+        return list(norm.buffers()), norm.weight.grad
+
+    assert_like_plain(pairs_of(lambda: Lambda(lambda linear, x, norm: norm(linear(x)))), scenario)
+
+
+def test_lists_and_dicts_passed_by_keyword():
+    def sharing(linear, x, values, losses):
+        y = linear(x).tanh()
+        losses.append(y.square().mean() * len(losses))
+        return y * values.setdefault("first", y)
+
+    def scenario(model, x):
+        losses = []
+        y = model(x, (True, True), values={}, losses=losses)
+        (loss_of(y) + sum(losses)).backward()
+        return losses
+
+    assert_like_plain(pairs_of(lambda: Lambda(sharing)), scenario)
+
+
+def test_gradient_hooks_that_a_branch_registers():
+    def hooking(linear, x, context=None):
+        (linear.weight if context is None else context).register_hook(lambda grad: grad / 2)
+        return linear(x if context is None else x + context).tanh()
+
+    pairs = pairs_of(lambda: Lambda(hooking))
+    assert_like_plain(pairs, lambda model, x: one_step(model, x, context=x[:, :WIDTH] * 2))
+
+
+def test_a_frozen_parameter_used_as_a_running_mean():
+    class Tracking(Branch):
+        def forward(self, x):
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+            return super().forward(x)
+
+    def tracking():
+        branch = Tracking()
+        branch.mean = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+        return branch
+
+    assert_like_plain(pairs_of(tracking), two_steps)
+
+
+def test_a_side_loss_that_accumulates_in_place():
+    class Accumulating(Branch):
+        penalty = 0
+
+        def forward(self, x):
+            self.penalty += super().forward(x).square().mean()
+            return x.tanh()
+
+    def scenario(model, x):
+        loss = loss_of(model(x))
+        (loss + sum(branch.penalty for branch in branches_of(model))).backward()
+        return [branch.penalty for branch in branches_of(model)]
+
+    assert_like_plain(pairs_of(Accumulating, 1) * 2, scenario)
+
+
+def test_a_buffer_that_backward_writes():
+    class NotingGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, largest):
+            ctx.save_for_backward(largest)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].copy_(gradient.abs().max())
+            return gradient, None
+
+    def noting():
+        branch = Lambda(lambda linear, x: NotingGradient.apply(linear(x), linear.largest))
+        branch.linear.register_buffer("largest", torch.zeros(()))
+        return branch
+
+    assert all(assert_like_plain(pairs_of(noting))["buffers"])
+
+
+@pytest.mark.parametrize("as_buffer", [True, False])
+def test_a_table_cached_with_its_length(as_buffer):
+    class Cached(Branch):
+        def __init__(self):
+            super().__init__()
+            self.length = 0
+            if as_buffer:
+                self.register_buffer("table", None)
+
+        def forward(self, x):
+            if len(x) != self.length:
+                self.length, self.table = len(x), torch.arange(len(x)).cos()[:, None]
+            return super().forward(x) * self.table
+
+    def scenario(model, x):
+        (loss_of(model(x[:3])) + loss_of(model(x))).backward()
+        return one_step(model, x), one_step(model, x[:3])
+
+    assert_like_plain(pairs_of(Cached), scenario)
+
+
+def test_weights_frozen_for_forward_only():
+    def scenario(model, x):
+        y = model.requires_grad_(False)(x)
+        model.requires_grad_(True)
+        loss_of(y).backward()
+        assert all(weight.requires_grad for weight in model.parameters())
+
+    assert_like_plain(pairs_of(), scenario)
+
+
+def test_an_optimizer_that_steps_during_backward():
+    def descend(weight):
+        weight.detach().sub_(weight.grad)
+
+    def scenario(model, x):
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(descend)
+        return two_steps(model, x)
+
+    def trailing_bias():
+        return Lambda(lambda linear, x: (x @ linear.weight).tanh() + linear.bias)
+
+    assert_like_plain(pairs_of(trailing_bias), scenario, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_branches():
+    def scenario(model, x):
+        for _ in range(3):  # TorchScript rewrites a module's graph during its first calls.
+            model(x)
+        y = model(x)
+        model.eval()
+        loss_of(y).backward()
+
+    assert_like_plain(pairs_of(lambda: torch.jit.script(mlp())), scenario)
+
+
+def test_an_outer_hook_that_forgets_strides():
+    def scenario(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.detach().contiguous(), lambda t: t
+        ):
+            return one_step(model, x.contiguous(memory_format=torch.channels_last))
+
+    x = torch.randn(2, 4, 3, 3).double()
+    assert_like_plain(pairs_of(lambda: nn.Conv2d(2, 2, 1)), scenario, x=x, split_dim=1)
+
+
+def test_an_outer_hook_that_changes_the_dtype_is_refused():
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().half(), lambda t: t):
+        y = ReversibleSequence(pairs_of()).double()(sample())
+    with pytest.raises(ReplayError, match="changed the size, dtype or device"):
+        y.sum().backward()
