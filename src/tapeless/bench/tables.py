@@ -97,7 +97,9 @@ def _notes(cases: list[list[Row]], names: list[str]) -> Iterator[str]:
         yield "* overflow: the result is not finite"
     skipped = [group[0] for group in cases if group[0].status == "skipped"]
     for reason in dict.fromkeys(row.note for row in skipped):
-        labels = (f"({_label(row, names)})" for row in skipped if row.note == reason)
+        labels = (
+            f"({_label(row, names).replace(' ', '')})" for row in skipped if row.note == reason
+        )
         yield f"skipped, {reason}: {' '.join(labels)}"
     for row in rows:
         if row.failed:

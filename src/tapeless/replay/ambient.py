@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.backends import cuda
 
 from tapeless.backends import selection
@@ -72,42 +71,23 @@ class Settings(NamedTuple):
 class RandomState:
     """The default generators of the CPU and of ``devices``, as they are when this is made."""
 
-    __slots__ = ("_states",)
+    __slots__ = ("_accelerators", "_cpu")
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        # A fake-tensor mode would otherwise turn the states into placeholders.
-        with torch._C._DisableTorchDispatch():
-            self._states = {
-                device: bytearray(_get_state(device).numpy())
-                for device in {_CPU, *devices}
-                if device.type != "meta"
-            }
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RandomState) and self._states == other._states
+        # A clone is half the size of `get_state`'s tensor, and quicker to take than to compare.
+        self._cpu = torch.default_generator.clone_state()
+        self._accelerators = [
+            (device, torch.get_device_module(device).get_rng_state(device))
+            for device in devices
+            if device != _CPU and device.type != "meta"
+        ]
 
     def apply(self) -> Undo:
-        with torch._C._DisableTorchDispatch():
-            current = {device: _get_state(device) for device in self._states}
-            for device, data in self._states.items():
-                _set_state(device, torch.frombuffer(data, dtype=torch.uint8))
+        current = RandomState([device for device, _ in self._accelerators])
+        self._set()
+        return current._set
 
-        def undo() -> None:
-            for device, state in current.items():
-                _set_state(device, state)
-
-        return undo
-
-
-def _get_state(device: torch.device) -> Tensor:
-    if device == _CPU:
-        return torch.default_generator.get_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def _set_state(device: torch.device, state: Tensor) -> None:
-    if device == _CPU:
-        torch.default_generator.set_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
+    def _set(self) -> None:
+        torch.default_generator.set_state(self._cpu.get_state())
+        for device, state in self._accelerators:
+            torch.get_device_module(device).set_rng_state(state, device)

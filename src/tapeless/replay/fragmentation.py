@@ -9,7 +9,7 @@ from torch import Tensor
 from tapeless import heap
 from tapeless.ops.stream import has_values
 
-_CHECK_EVERY_STEPS = 8
+_CHECK_EVERY_STEPS = 12
 _ALLOWANCE_BYTES = 24 * 2**20
 _ALLOWANCE_IN_HALVES = 16
 

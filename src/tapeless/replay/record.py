@@ -30,16 +30,12 @@ class Record:
         self._arguments = Arguments(step.kwargs)
         self._modules = ModuleState([step.module, *self._arguments.modules])
 
-    def run(
-        self, call: Step, x: Tensor, rebuild: Callable[[], None], previous: "Record | None"
-    ) -> Tensor:
+    def run(self, call: Step, x: Tensor, rebuild: Callable[[], None]) -> Tensor:
         """The first call. Autograd calls ``rebuild`` when it needs a tensor that was saved."""
         self._input_requires_grad = x.requires_grad
         arguments = self._arguments.tensors()
         devices = {x.device, *self._modules.devices(), *(each.device for each in arguments)}
-        self._random_state: RandomState = RandomState(devices if has_values(x) else ())
-        if previous is not None and previous._random_state == self._random_state:
-            self._random_state = previous._random_state
+        self._random_state = RandomState(devices if has_values(x) else ())
         capture = saved.Capture(call.name, rebuild)
         try:
             term = capture.run(call, x)

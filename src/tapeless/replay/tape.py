@@ -64,8 +64,7 @@ class Tape:
 
     def _run(self, index: int, step: Step, x: Tensor, settings: Settings) -> Tensor:
         record, first_node = Record(step, settings, self._backend), next_node_number()
-        previous = self._records[-1] if self._records else None
-        term = record.run(step, x, functools.partial(self.rebuild, index), previous)
+        term = record.run(step, x, functools.partial(self.rebuild, index))
         self._records.append(record)
         # Replay as soon as the gradient arrives: an optimizer that steps during backward may
         # update a trailing bias before any saved tensor is asked for.

@@ -31,7 +31,7 @@ PASSES = {"forward": "forward", "backward": "forward and backward"}
 WEIGHTS = {"published": "default weights", "scaled": "weights / depth"}
 
 # The quickest cells are run until this many seconds are spoken for: by default, and with --full.
-BUDGET_SECONDS = {False: 40, True: 1200}
+BUDGET_SECONDS = {False: 35, True: 600}
 _QUICK_STEP_SECONDS = {False: 0.05, True: 1.0}
 _PROBE_SHARE = 16
 _SET_UP_SECONDS = 0.3
@@ -115,12 +115,16 @@ def _choose_skipped(cells: list[_Cell], contender_count: int, full: bool) -> dic
         return contender_count * _step_seconds(cell) * (1 + _rounds(cell, full)) + _SET_UP_SECONDS
 
     skipped, spent = {}, 0.0
-    for cell in sorted(cells, key=seconds):
+    # One of the deepest cells goes first, so that even a short run shows the overflow.
+    first = min((cell for cell in cells if cell.depth == DEPTHS[-1]), key=seconds)
+    for cell in sorted(cells, key=lambda cell: (cell != first, seconds(cell))):
         # The float64 reference stores two tensors a pair.
         if 2 * 16 * cell.depth * cell.shape[0] * cell.shape[1] > psutil.virtual_memory().available:
             skipped[cell] = "too large for this machine"
-        elif (spent := spent + seconds(cell)) > BUDGET_SECONDS[full]:
+        elif spent + seconds(cell) > BUDGET_SECONDS[full]:
             skipped[cell] = "too slow on this machine" + ("" if full else " without --full")
+        else:
+            spent += seconds(cell)
     return skipped
 
 

@@ -65,15 +65,13 @@ def subtract(
 
 
 def can_sample(tensor: Tensor, device: torch.device) -> bool:
-    return (
-        _is_plain(tensor)
-        and tensor.dtype in _REAL_TYPES
-        and (tensor.is_contiguous() or _is_permuted(tensor))
-        and tensor.device == device
-        and not tensor.is_meta
-        # FSDP frees the storage of weights that are still referred to.
-        and tensor.untyped_storage().nbytes() > 0
-    )
+    """Whether ``tensor`` is real, on ``device`` and dense, as ``channels_last`` ones are too."""
+    if not (_is_plain(tensor) and tensor.dtype in _REAL_TYPES and tensor.device == device):
+        return False
+    # FSDP frees the storage of weights that are still referred to.
+    stored = tensor.untyped_storage().nbytes()
+    dense = stored == tensor.nbytes and not tensor.storage_offset()
+    return (dense or (stored > 0 and tensor.is_contiguous())) and not tensor.is_meta
 
 
 def digest_samples(tensors: Sequence[Tensor], backend: str) -> int:
@@ -92,16 +90,6 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
     )
-
-
-def _is_permuted(tensor: Tensor) -> bool:
-    """Whether another order of the dimensions is contiguous, as with ``channels_last``."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 def _align(term: Tensor, value: Tensor) -> Tensor:
