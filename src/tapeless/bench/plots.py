@@ -1,8 +1,9 @@
 """A section's rows as a plot."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tapeless.bench.schema import METRICS, OURS, Plot, Row, Section
 from tapeless.bench.tables import varying_parameters
@@ -22,12 +23,12 @@ def draw(section: Section, plot: Plot, rows: Sequence[Row]) -> "Figure":
         panels.setdefault(title, []).append(row)
     figure = Figure(figsize=(4.5 + 3 * len(panels), 4.4), layout="constrained")
     figure.suptitle(section.title, fontsize="medium", wrap=True)
-    colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(r.contender for r in rows))}
+    styles = _styles(rows)
     for axes, (title, panel) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
         axes.set_title(title, fontsize="medium")
-        _draw_panel(axes, plot, panel, colours)
+        _draw_panel(axes, plot, panel, styles)
     entries = {
         label: handle
         for axes in figure.axes
@@ -38,11 +39,24 @@ def draw(section: Section, plot: Plot, rows: Sequence[Row]) -> "Figure":
     return figure
 
 
-def _draw_panel(axes: "Axes", plot: Plot, rows: Sequence[Row], colours: dict[str, str]) -> None:
+def _styles(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """Hollow markers of different shapes keep contenders with equal figures apart."""
+    markers = itertools.cycle("s^Dvo<>p")
+    return {
+        name: {"color": "black", "marker": "o", "linewidth": 2.5, "markersize": 5, "zorder": 3}
+        if name == OURS
+        else {"color": f"C{index}", "marker": next(markers), "linewidth": 1.1, "fillstyle": "none"}
+        for index, name in enumerate(dict.fromkeys(row.contender for row in rows))
+    }
+
+
+def _draw_panel(
+    axes: "Axes", plot: Plot, rows: Sequence[Row], styles: dict[str, dict[str, Any]]
+) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
 
     metric = METRICS[plot.metric]
-    for contender, colour in colours.items():
+    for contender, style in styles.items():
         points = [
             (int(row.parameters[plot.x]), value / metric.scale, row.status)
             for row in rows
@@ -50,11 +64,10 @@ def _draw_panel(axes: "Axes", plot: Plot, rows: Sequence[Row], colours: dict[str
         ]
         if points:
             xs, ys, _ = zip(*points, strict=True)
-            width, layer = (3, 3) if contender == OURS else (1.2, 2)
-            axes.plot(xs, ys, "o-", color=colour, lw=width, ms=4, zorder=layer, label=contender)
+            axes.plot(xs, ys, label=contender, **style)
         for x, y, status in points:
             if status == "overflow":
-                axes.plot(x, y, "kx", zorder=4, label="overflow")
+                axes.plot(x, y, "rx", markersize=9, zorder=4, label="overflow")
     ticks = sorted({int(row.parameters[plot.x]) for row in rows})
     axes.set(xscale="log", xlabel=plot.x, xlim=(ticks[0] / 1.3, ticks[-1] * 1.3))
     axes.set_xticks(ticks, list(map(str, ticks)))
