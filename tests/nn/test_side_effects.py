@@ -161,13 +161,16 @@ def test_an_optimizer_that_steps_during_backward():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripted_branches():
     def scenario(model, x):
+        for branch in branches_of(model):
+            branch.append(torch.jit.script(mlp().double()))
         for _ in range(3):  # TorchScript rewrites a module's graph during its first calls.
             model(x)
         y = model(x)
         model.eval()
         loss_of(y).backward()
 
-    assert_like_plain(pairs_of(lambda: torch.jit.script(mlp())), scenario)
+    outcome = assert_like_plain(pairs_of(nn.Sequential), scenario)
+    assert all(gradient is not None for gradient in outcome["gradients"])
 
 
 def test_an_outer_hook_that_forgets_strides():

@@ -28,12 +28,12 @@ def peak_bytes(step: Callable[[], object], *, warm_up: bool = True) -> int:
         )
     # Otherwise the profiler logs each start and stop to stderr.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    with profiler.profile(profile_memory=True, use_kineto=True) as session:
+    with profiler.profile(profile_memory=True, use_kineto=True) as recording:
         if warm_up:
             step()
         with profiler.record_function(_MARKER):
             step()
-    events = session.kineto_results.events()
+    events = recording.kineto_results.events()
     start = next(event.start_ns() for event in events if event.name() == _MARKER)
     changes: defaultdict[str, list[int]] = defaultdict(list)
     allocations = (
