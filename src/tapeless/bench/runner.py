@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tapeless import heap
 from tapeless.backends import environment
 from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
 from tapeless.checking.gradients import relative_error
@@ -27,8 +26,6 @@ def run_case(section: str, case: Case) -> list[Row]:
             row.status, row.note = "skipped", case.skip_reason
         return list(rows.values())
 
-    # Contenders that hold more memory would otherwise also pay for fresh pages on every step.
-    heap.keep_free_pages()
     gc.collect()
     with _noting_failure(*rows.values()):
         make_trial = case.prepare()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from tapeless import heap
 from tapeless.backends import environment
 from tapeless.bench import plots, reversible, runner, tables
 from tapeless.bench.schema import Row
@@ -33,6 +34,8 @@ def run(options: argparse.Namespace) -> int:
     if missing := " ".join(part.missing_peers()):
         console.print(f"To add the missing peers: pip install --no-deps {missing}")
 
+    # Contenders that hold more memory would otherwise also pay for fresh pages on every step.
+    heap.keep_free_pages()
     rows: list[Row] = []
     try:
         for section in part.sections(options.full):

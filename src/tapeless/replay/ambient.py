@@ -1,6 +1,7 @@
 """The process's and the thread's settings that decide what a step computes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,14 @@ class Settings(NamedTuple):
         current = self._current(self.autocast)
         self._replace_live(current)
         return lambda: current._replace_live(self)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        undo = self.apply()
+        try:
+            yield
+        finally:
+            undo()
 
     def _replace_live(self, live: "Settings") -> None:
         torch._C._set_grad_enabled(self.grad_enabled)

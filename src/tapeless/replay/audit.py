@@ -49,11 +49,8 @@ class UnreplayedInvert(Strategy):
 
     @never_compiled
     def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        undo = Settings.for_steps(halves[0].device).apply()
-        try:
+        with Settings.for_steps(halves[0].device).applied():
             return couple_without_tape(steps, halves)
-        finally:
-            undo()
 
 
 @contextmanager

@@ -47,8 +47,7 @@ class Tape:
 
     def record(self, steps: Sequence[Step], halves: Sequence[half.Half]) -> None:
         settings = Settings.for_steps(halves[0].tensor.device)
-        undo = settings.apply()
-        try:
+        with settings.applied():
             for index, step in enumerate(steps):
                 source, target = halves[1 - index % 2], halves[index % 2]
                 addition = target.add(
@@ -58,8 +57,6 @@ class Tape:
                 self._receipts += holdings.declare(addition.tensors())
                 self._cursor, self._streams = index + 1, [each.stream for each in halves]
                 self._heap_watch.after_step()
-        finally:
-            undo()
         self._parked, self._streams = Parked(self._streams), []
 
     def _run(self, index: int, step: Step, x: Tensor, settings: Settings) -> Tensor:

@@ -13,14 +13,9 @@ import psutil
 import torch
 from torch import nn
 
-from tapeless import heap
 from tapeless.bench.reversible import contenders
 from tapeless.bench.reversible.contenders import FULL_CHECKPOINT, RESIDUAL
-from tapeless.bench.reversible.workload import (
-    FULL_PRECISION_TOLERANCE,
-    HALF_PRECISION_TOLERANCE,
-    Workload,
-)
+from tapeless.bench.reversible.workload import Workload, tolerance
 from tapeless.bench.schema import Case, Plot, Section, Trial
 from tapeless.measure.timing import time_once
 
@@ -48,7 +43,6 @@ class _Cell(NamedTuple):
 def sections(full: bool) -> list[Section]:
     names = contenders.available(without=(FULL_CHECKPOINT,))
     cells = [_Cell(*each) for each in itertools.product(WEIGHTS, DTYPES, PASSES, SHAPES, DEPTHS)]
-    heap.keep_free_pages()  # As the runner will, or the estimates would be of page faults.
     skipped = _choose_skipped(cells, len(names), full)
     tables = [_growth_section()]
     for (weights, dtype, passes), group in itertools.groupby(cells, lambda cell: cell[:3]):
@@ -57,7 +51,7 @@ def sections(full: bool) -> list[Section]:
                 {"BxK": "{}x{}".format(*cell.shape), "depth": cell.depth},
                 names,
                 functools.partial(_prepare, cell),
-                FULL_PRECISION_TOLERANCE if dtype == "float32" else HALF_PRECISION_TOLERANCE,
+                tolerance(dtype),
                 _rounds(cell, full),
                 skip_reason=skipped.get(cell),
             )
@@ -80,7 +74,7 @@ def _growth_section() -> Section:
                 _Cell("published", dtype, "backward", (256, 64), depth),
                 autocast=precision == "autocast",
             ),
-            FULL_PRECISION_TOLERANCE if precision == "float32" else HALF_PRECISION_TOLERANCE,
+            tolerance(precision),
             rounds=0,
         )
         for precision, dtype in (("float32",) * 2, ("bfloat16",) * 2, ("autocast", "float32"))

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from tapeless.bench.reversible import contenders
 from tapeless.bench.reversible.contenders import FULL_CHECKPOINT, RESIDUAL, STORED
-from tapeless.bench.reversible.workload import (
-    FULL_PRECISION_TOLERANCE,
-    HALF_PRECISION_TOLERANCE,
-    Workload,
-)
+from tapeless.bench.reversible.workload import Workload, tolerance
 from tapeless.bench.schema import OURS, Case, Plot, Section, Trial
 from tapeless.models.branches import CausalAttention, FeedForward
 
@@ -54,7 +50,7 @@ def _case(
         {"precision": precision, "depth": depth},
         names,
         functools.partial(_prepare, depth, precision),
-        FULL_PRECISION_TOLERANCE if precision == "float32" else HALF_PRECISION_TOLERANCE,
+        tolerance(precision),
         rounds,
         process_growth,
     )

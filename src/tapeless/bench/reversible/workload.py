@@ -12,8 +12,10 @@ from tapeless.bench.reversible.contenders import BUILDERS, RESIDUAL, STORED, Pai
 from tapeless.bench.schema import Trial
 from tapeless.checking.gradients import relative_error
 
-FULL_PRECISION_TOLERANCE = 1e-3
-HALF_PRECISION_TOLERANCE = 0.1
+
+def tolerance(precision: str) -> float:
+    """How far the contenders' outputs may differ."""
+    return 1e-3 if precision == "float32" else 0.1
 
 
 @dataclass
