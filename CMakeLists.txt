@@ -21,11 +21,19 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Contraction would change roundings, which the stream kernel must share with its reference.
 add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off)
 
+option(TAPELESS_SANITIZE "Build for `make sanitize`" OFF)
+if(TAPELESS_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -O1 -g1 -Wno-psabi)
+  add_link_options(-fsanitize=address)
+  # The AVX-512 kernels keep their widths but use older instructions, so that any machine runs them.
+  add_compile_definitions(EMULATE_AVX512)
+endif()
+
 add_library(tapeless_native MODULE csrc/dispatch.cpp csrc/parallel.cpp)
 set_target_properties(tapeless_native PROPERTIES PREFIX "lib" SUFFIX ".so")
 
 function(add_kernels instruction_set)
-  add_library(${instruction_set} OBJECT csrc/stream.cpp)
+  add_library(${instruction_set} OBJECT csrc/butterfly.cpp csrc/peak.cpp csrc/stream.cpp)
   target_compile_definitions(${instruction_set} PRIVATE INSTRUCTION_SET=${instruction_set})
   target_compile_options(${instruction_set} PRIVATE ${ARGN})
   target_link_libraries(tapeless_native PRIVATE ${instruction_set})
@@ -37,7 +45,11 @@ check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   add_kernels(avx2 ${AVX2_FLAGS})
-  add_kernels(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  if(TAPELESS_SANITIZE)
+    add_kernels(avx512 -DVECTOR_BYTES=64)
+  else()
+    add_kernels(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  endif()
   target_compile_definitions(tapeless_native PRIVATE HAS_X86_KERNELS)
 endif()
 

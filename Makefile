@@ -4,11 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # Installed without their dependencies, which would replace torch.
 PEERS := revlib==1.7.2 revtorch==0.2.4 memcnn==1.5.2
+PART ?= reversible
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SANITIZED := build/sanitize
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench sanitize clean
 
 run: $(INSTALLED)
 	$(BIN)/tapeless train $(ARGS)
@@ -24,7 +26,17 @@ lint: $(INSTALLED)
 	$(BIN)/clang-format --dry-run --Werror csrc/*
 
 bench: $(INSTALLED)
-	$(BIN)/tapeless bench reversible $(ARGS)
+	$(BIN)/tapeless bench $(PART) $(ARGS)
+
+# Python is not built with the sanitizer, so its runtime must be loaded first; and C++'s with it,
+# or the first exception aborts. Python's own leaks would hide everything else.
+sanitize:
+	CMAKE_ARGS=-DTAPELESS_SANITIZE=ON SKBUILD_INSTALL_STRIP=false \
+	  $(MAKE) VENV=$(SANITIZED) $(SANITIZED)/.installed
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(SANITIZED)/bin/pytest --capture=sys -k "not reference" \
+	  tests/ops/butterfly/test_properties.py tests/ops/butterfly/test_bad_input.py \
+	  tests/ops/test_stream.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist

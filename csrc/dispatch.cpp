@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 1;
+  return 2;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -24,7 +24,11 @@ EXPORT int tapeless_highest_level() {
     return 2;
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef EMULATE_AVX512
+    return 2;
+#else
     return 1;
+#endif
   }
 #endif
   return 0;
@@ -45,4 +49,21 @@ EXPORT uint32_t tapeless_digest_samples(int level, const tapeless::SampledArray*
   static constexpr uint32_t (*kernels[])(const tapeless::SampledArray*, int) =
       KERNELS_BY_LEVEL(digest_samples);
   return kernels[level](arrays, count);
+}
+
+EXPORT int64_t tapeless_butterfly_scratch_bytes(int level, const tapeless::ButterflyCall* call) {
+  static constexpr int64_t (*kernels[])(const tapeless::ButterflyCall&) =
+      KERNELS_BY_LEVEL(butterfly_scratch_bytes);
+  return kernels[level](*call);
+}
+
+EXPORT void tapeless_butterfly(int level, const tapeless::ButterflyCall* call, void* scratch) {
+  static constexpr void (*kernels[])(const tapeless::ButterflyCall&, void*) =
+      KERNELS_BY_LEVEL(butterfly);
+  kernels[level](*call, scratch);
+}
+
+EXPORT int64_t tapeless_spin_multiply_adds(int level, int64_t rounds, int threads) {
+  static constexpr int64_t (*kernels[])(int64_t, int) = KERNELS_BY_LEVEL(spin_multiply_adds);
+  return kernels[level](rounds, threads);
 }

@@ -33,11 +33,51 @@ struct SampledArray {
   int64_t type;
 };
 
+// A row's stacks are `stack_step` apart, and each has `width` numbers, except that none reaches
+// past the row's first `extent`. What is missing reads as zero and is not written. Complex numbers
+// count once.
+struct ButterflyRows {
+  void* data;
+  int64_t type;
+  int64_t row_step;
+  int64_t stack_step;
+  int64_t width;
+  int64_t extent;
+  // Whether a result is too large to be worth keeping in the cache.
+  int64_t streamed;
+};
+
+// Every field has eight bytes, so that Python can fill an array of integers.
+struct ButterflyCall {
+  // The twiddle's: float32 or float64.
+  int64_t type;
+  int64_t is_complex;
+  int64_t is_tied;
+  int64_t is_increasing;
+  int64_t is_backward;
+  int64_t stacks;
+  int64_t blocks;
+  int64_t stages;
+  int64_t rows;
+  int64_t threads;
+  const void* twiddle;
+  // A gradient that is not wanted is null.
+  void* twiddle_gradient;
+  ButterflyRows input;
+  // Forward writes the output here; backward reads the output's gradient.
+  ButterflyRows output;
+  // If its stack step is zero, it gets the sum over the stacks.
+  ButterflyRows input_gradient;
+};
+
 // Kernels return false for a combination of types that they were not built for.
 #define DECLARE_KERNELS(instruction_set)                          \
   namespace instruction_set {                                     \
   bool stream(StreamCall& call);                                  \
   uint32_t digest_samples(const SampledArray* arrays, int count); \
+  int64_t butterfly_scratch_bytes(const ButterflyCall& call);     \
+  void butterfly(const ButterflyCall& call, void* scratch);       \
+  int64_t spin_multiply_adds(int64_t rounds, int threads);        \
   }
 
 DECLARE_KERNELS(baseline)

@@ -5,16 +5,24 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 namespace tapeless::INSTRUCTION_SET {
 
-#if defined(__AVX512F__)
+#if defined(VECTOR_BYTES)
+constexpr int kVectorBytes = VECTOR_BYTES;
+#elif defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
@@ -27,6 +35,17 @@ using Doubles = double __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using LongWords = uint64_t __attribute__((vector_size(kVectorBytes)));
 using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+// Calls `body` with 0, 1, ..., count - 1 as constants.
+template <class Body, int... index>
+ALWAYS_INLINE void for_constants(std::integer_sequence<int, index...>, [[maybe_unused]] Body body) {
+  (body(std::integral_constant<int, index>{}), ...);
+}
+
+template <int count, class Body>
+ALWAYS_INLINE void for_constants(Body body) {
+  for_constants(std::make_integer_sequence<int, count>{}, body);
+}
 
 template <class To, class From>
 ALWAYS_INLINE To bit_cast(From from) {
@@ -69,6 +88,46 @@ ALWAYS_INLINE Vector not_a_number() {
 template <class Vector>
 ALWAYS_INLINE Vector binade(Vector x) {
   return bit_cast<Vector>(bits_of(x) & bits_of(infinity<Vector>()));
+}
+
+// `multiply_add` is c + a * b and `multiply_subtract` is c - a * b, fused where the processor can.
+// The compiler is not left to fuse, as it might round one row of a batch unlike the next.
+#define DEFINE_FUSED(Vector, add, subtract)                              \
+  ALWAYS_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {      \
+    return add;                                                          \
+  }                                                                      \
+  ALWAYS_INLINE Vector multiply_subtract(Vector a, Vector b, Vector c) { \
+    return subtract;                                                     \
+  }
+
+#if defined(__AVX512F__)
+DEFINE_FUSED(Floats, _mm512_fmadd_ps(a, b, c), _mm512_fnmadd_ps(a, b, c))
+DEFINE_FUSED(Doubles, _mm512_fmadd_pd(a, b, c), _mm512_fnmadd_pd(a, b, c))
+#elif defined(__AVX2__)
+DEFINE_FUSED(Floats, _mm256_fmadd_ps(a, b, c), _mm256_fnmadd_ps(a, b, c))
+DEFINE_FUSED(Doubles, _mm256_fmadd_pd(a, b, c), _mm256_fnmadd_pd(a, b, c))
+#elif defined(__aarch64__)
+DEFINE_FUSED(Floats, vfmaq_f32(c, a, b), vfmsq_f32(c, a, b))
+DEFINE_FUSED(Doubles, vfmaq_f64(c, a, b), vfmsq_f64(c, a, b))
+#else
+DEFINE_FUSED(Floats, c + a * b, c - a * b)
+DEFINE_FUSED(Doubles, c + a * b, c - a * b)
+#endif
+
+template <class Pattern, class Vector, int... lane>
+ALWAYS_INLINE Vector shuffle_lanes(Vector a, Vector b, std::integer_sequence<int, lane...>) {
+  constexpr int lanes = sizeof...(lane);
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(lane, lanes)...);
+#else
+  return __builtin_shuffle(a, b, decltype(bits_of(a)){Pattern::source(lane, lanes)...});
+#endif
+}
+
+// Lane i of the result is lane `Pattern::source(i, lanes)` of `a` followed by `b`.
+template <class Pattern, class Vector>
+ALWAYS_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle_lanes<Pattern>(a, b, std::make_integer_sequence<int, sizeof(a) / sizeof(a[0])>{});
 }
 
 // A format names its element in memory, the vector that it computes in and its significand's
@@ -187,6 +246,25 @@ ALWAYS_INLINE void store(void* array, int64_t index, int count, typename Format:
   auto* target = static_cast<typename Format::Element*>(array) + index;
   const typename Format::Packed packed = Format::narrow(x);
   std::memcpy(target, &packed, count * sizeof(*target));
+}
+
+// Writes an aligned vector past the cache, without first fetching its line. The thread must call
+// `finish_streaming` before another reads it.
+template <class Vector>
+ALWAYS_INLINE void store_streaming(void* target, Vector x) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(target), bit_cast<__m512i>(x));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(target), bit_cast<__m256i>(x));
+#else
+  *static_cast<Vector*>(target) = x;
+#endif
+}
+
+ALWAYS_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 }  // namespace tapeless::INSTRUCTION_SET

@@ -7,6 +7,9 @@ import sys
 
 import psutil
 
+# glibc maps anything larger afresh, whatever its settings.
+LARGEST_REUSED_BLOCK = 32 * 2**20
+
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -30,7 +33,15 @@ def keep_free_pages() -> None:
     """For the rest of the process, reuse freed memory rather than fault in fresh pages."""
     if (libc := _glibc()) is not None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc accepts.
+        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED_BLOCK)
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """Ask for fresh memory to be faulted in by huge pages. Does nothing without glibc."""
+    if (libc := _glibc()) is not None:
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
+        libc.madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The stream operator's contract, on every back end and instruction set."""
 
-import dataclasses
 import math
 import multiprocessing
 from fractions import Fraction
@@ -10,7 +9,6 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tapeless.backends import library
 from tapeless.ops import stream
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -20,20 +18,6 @@ TYPE_PAIRS = [(dtype, dtype) for dtype in DTYPES] + [
     (torch.float64, torch.float32),
 ]
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-@pytest.fixture(params=["reference", *library.INSTRUCTION_SETS])
-def kernel(request, monkeypatch):
-    """The name of a back end, with the native library held to each instruction set in turn."""
-    if request.param == "reference":
-        return "reference"
-    request.getfixturevalue("needs_native")
-    level = library.INSTRUCTION_SETS.index(request.param)
-    if level > library.load().level:
-        pytest.skip(f"this processor lacks {request.param}")
-    held = dataclasses.replace(library.load(), level=level)
-    monkeypatch.setattr(library, "load", lambda: held)
-    return "native"
 
 
 def bits(tensor):
@@ -178,15 +162,12 @@ def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel
         assert digest(changed) != digest(tensors)
 
 
-def test_results_do_not_depend_on_the_thread_count(kernel):
+def test_results_do_not_depend_on_the_thread_count(kernel, threads):
     start, term = awkward_values(100_003, torch.float32), awkward_values(100_003, torch.float32)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(stream.add(stream.start(start), term, kernel))
-    finally:
-        torch.set_num_threads(threads)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(stream.add(stream.start(start), term, kernel))
     for state, anchors, digest in results[1:]:
         assert same(state, results[0][0])
         assert torch.equal(anchors.indices, results[0][1].indices)

@@ -1,9 +1,9 @@
 """Which back end runs an operator."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 
 import torch
 
@@ -12,7 +12,15 @@ from tapeless.errors import BackendError
 
 BACKENDS = ("reference", "native", "triton")
 
-_requested: ContextVar[str | None] = ContextVar("tapeless_backend", default=None)
+
+class _Request(threading.local):
+    """Per thread, as torch's own modes are. torch.compile could not guard on a ContextVar."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_request = _Request()
 _reported_fallbacks: set[str] = set()
 
 
@@ -30,11 +38,11 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
 def requested() -> str | None:
     """The back end asked for by name, or None for the automatic choice."""
-    return _requested.get()
+    return _request.name
 
 
 def request(name: str | None) -> None:
-    _requested.set(name)
+    _request.name = name
 
 
 @contextmanager
@@ -61,7 +69,11 @@ def obstacle(name: str, device: torch.device) -> str | None:
 
 
 def select(device: torch.device) -> str:
-    name = _requested.get()
+    return resolve(requested(), device)
+
+
+def resolve(name: str | None, device: torch.device) -> str:
+    """The back end that a request leads to, where None asks for the automatic choice."""
     reason = obstacle(name or "native", device)
     if reason is None:
         return name or "native"

@@ -1,0 +1,163 @@
+// Between torch's twiddles, a 2x2 matrix after another, and the packed form that passes read.
+#pragma once
+
+#include "butterfly_plan.h"
+#include "numbers.h"
+
+namespace tapeless::INSTRUCTION_SET {
+
+// Two values of matrices cover one column. This picks each lane's weight for itself or its partner.
+template <int bit, int for_partner>
+struct LaneWeights {
+  static constexpr unsigned source(int lane, int) {
+    const int side = lane >> bit & 1;
+    const int pair = (lane >> (bit + 1)) << bit | (lane & ((1 << bit) - 1));
+    return 4 * pair + 2 * side + (side ^ for_partner);
+  }
+};
+
+// The first or the second half of what `LaneWeights` took apart.
+template <int bit, int half>
+struct LaneMatrices {
+  static constexpr unsigned source(int lane, int lanes) {
+    const int entry = half * lanes + lane;
+    const int pair = entry / 4;
+    const int side = entry / 2 % 2;
+    return (side ^ entry % 2) * lanes + pair + (pair & -(1 << bit)) + (side << bit);
+  }
+};
+
+// One stage of one block.
+template <class Value>
+class StageTwiddles {
+  using Scalar = typename Numbers<Value>::Scalar;
+  static constexpr int kCount = Numbers<Value>::kCount;
+  static constexpr int kMatrixScalars = 4 * Numbers<Value>::kParts;
+  static constexpr int kColumnScalars = kMatrixScalars * kCount / 2;
+
+ public:
+  // `block` counts through all the stacks, and `stage` from the smallest stride.
+  StageTwiddles(const ButterflyCall& call, const Plan& plan, int64_t block, int stage)
+      : plan_(plan), stage_(stage), pairs_(int64_t{1} << (call.stages - 1)) {
+    const bool increasing = (block % call.blocks % 2 == 0) == (call.is_increasing != 0);
+    const int64_t turn = increasing ? stage : call.stages - 1 - stage;
+    matrices_ = plan.tied ? int64_t{1} << stage : pairs_;
+    const int64_t first_matrix = plan.tied ? block * (2 * pairs_ - 1) + matrices_ - 1
+                                           : (block * call.stages + turn) * pairs_;
+    first_scalar_ = first_matrix * kMatrixScalars;
+  }
+
+  NOINLINE void pack(const void* twiddle, Value* packed) const {
+    const Scalar* source = static_cast<const Scalar*>(twiddle) + first_scalar_;
+    Scalar repeated[kColumnScalars];
+    if (is_short()) {
+      for (int index = 0; index < kColumnScalars; ++index) {
+        repeated[index] = source[index & (matrices_ * kMatrixScalars - 1)];
+      }
+      source = repeated;
+    }
+    for_lane_slots([=](auto bit, int64_t slot, int64_t index) {
+      const Value first = load_value<Value>(source, index);
+      const Value second = load_value<Value>(source, index + kCount);
+      packed[slot] = shuffle<LaneWeights<bit, 0>>(first, second);
+      packed[slot + 1] = shuffle<LaneWeights<bit, 1>>(first, second);
+    });
+    for_pair_slots([=](int64_t slot, int64_t index) {
+      Value x[4];
+      UNROLLED for (int part = 0; part < 4; ++part) {
+        x[part] = load_value<Value>(source, index + part * kCount);
+      }
+      const Value from_low[] = {shuffle<Alternate<0>>(x[0], x[1]),
+                                shuffle<Alternate<0>>(x[2], x[3])};
+      const Value from_high[] = {shuffle<Alternate<1>>(x[0], x[1]),
+                                 shuffle<Alternate<1>>(x[2], x[3])};
+      packed[slot] = shuffle<Alternate<0>>(from_low[0], from_low[1]);
+      packed[slot + 1] = shuffle<Alternate<0>>(from_high[0], from_high[1]);
+      packed[slot + 2] = shuffle<Alternate<1>>(from_low[0], from_low[1]);
+      packed[slot + 3] = shuffle<Alternate<1>>(from_high[0], from_high[1]);
+    });
+  }
+
+  // Writes the total of `count` packed gradients, `step` apart, adding them in order.
+  NOINLINE void unpack(const Value* sums, int64_t count, int64_t step, void* gradient) const {
+    const auto total = [=](int64_t slot) {
+      Value sum = sums[slot];
+      for (int64_t index = 1; index < count; ++index) {
+        sum = sum + sums[slot + index * step];
+      }
+      return sum;
+    };
+    Scalar* const result = static_cast<Scalar*>(gradient) + first_scalar_;
+    Scalar repeated[kColumnScalars];
+    Scalar* const target = is_short() ? repeated : result;
+    for_lane_slots([=](auto bit, int64_t slot, int64_t index) {
+      const Value own = total(slot);
+      const Value other = total(slot + 1);
+      store_value(target, index, shuffle<LaneMatrices<bit, 0>>(own, other));
+      store_value(target, index + kCount, shuffle<LaneMatrices<bit, 1>>(own, other));
+    });
+    for_pair_slots([=](int64_t slot, int64_t index) {
+      const Value x[] = {total(slot), total(slot + 1), total(slot + 2), total(slot + 3)};
+      for_constants<2>([&](auto half) {
+        const Value from_low = shuffle<Interleave<half>>(x[0], x[2]);
+        const Value from_high = shuffle<Interleave<half>>(x[1], x[3]);
+        const int64_t start = index + 2 * half * kCount;
+        store_value(target, start, shuffle<Interleave<0>>(from_low, from_high));
+        store_value(target, start + kCount, shuffle<Interleave<1>>(from_low, from_high));
+      });
+    });
+    if (is_short()) {
+      const int64_t size = matrices_ * kMatrixScalars;
+      const int64_t in_use = std::min<int64_t>(pairs_ * kMatrixScalars, kColumnScalars);
+      for (int64_t index = 0; index < in_use; ++index) {
+        result[index % size] = repeated[index] + (index < size ? 0 : result[index % size]);
+      }
+    }
+  }
+
+ private:
+  // Whether the stage has too few matrices to cover a column, so that they must be repeated.
+  bool is_short() const {
+    return matrices_ < kCount / 2;
+  }
+
+  // These two give each slot of the stage, with the index of its first number in torch's layout.
+  // Each does nothing for a stage of the other kind.
+  template <class Body>
+  ALWAYS_INLINE void for_lane_slots(Body body) const {
+    const int64_t columns = plan_.tied ? 1 : plan_.columns;
+    const int values_each = 2 * plan_.lane_stages;
+    for_constants<Numbers<Value>::kLaneBits>([&](auto bit) {
+      for (int64_t column = 0; stage_ == bit && column < columns; ++column) {
+        body(bit, column * values_each + 2 * bit, 2 * column * kCount);
+      }
+    });
+  }
+
+  template <class Body>
+  ALWAYS_INLINE void for_pair_slots(Body body) const {
+    for (int index = 0; index < plan_.phase_count; ++index) {
+      const Phase phase = plan_.phases[index];
+      const int bit = stage_ - plan_.lane_stages - phase.first_bit;
+      if (bit < 0 || bit >= phase.bits) {
+        continue;
+      }
+      const int64_t groups = plan_.tied ? int64_t{1} << phase.first_bit : plan_.groups(phase);
+      for (int64_t group = 0; group < groups; ++group) {
+        const Slots slots = plan_.pair_slots(phase, group, bit);
+        const int64_t first_pair = Phase{phase.first_bit, phase.bits - 1}.first_column(group);
+        for (int64_t pair = 0; pair <= slots.mask; ++pair) {
+          body(slots.at(pair, 4), 4 * kCount * (first_pair + (pair << phase.first_bit)));
+        }
+      }
+    }
+  }
+
+  const Plan& plan_;
+  int stage_;
+  int64_t pairs_;
+  int64_t matrices_;
+  int64_t first_scalar_;
+};
+
+}  // namespace tapeless::INSTRUCTION_SET

@@ -1,0 +1,122 @@
+"""The butterfly's kernels, bound to autograd for eager calls and registered for traced ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapeless.backends import selection
+from tapeless.ops import routing
+from tapeless.ops.butterfly import native, reference
+from tapeless.ops.butterfly.layout import Layout, layout_of
+
+KERNELS = {"reference": reference, "native": native}
+
+
+def multiply(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None) -> Tensor:
+    """See ``layout_of`` for ``features``. Half types may mix with float32; ``x``'s is returned."""
+    if routing.is_transformed():
+        return reference.multiply(twiddle, x, layout_of(twiddle, x, increasing, features))
+    arguments = (twiddle, x, increasing, features, selection.requested())
+    result: Tensor
+    if routing.is_traced(twiddle, x):
+        result = torch.ops.tapeless.butterfly(*arguments)
+    elif torch.is_grad_enabled() and (twiddle.requires_grad or x.requires_grad):
+        result = _Multiply.apply(*arguments)
+    else:
+        result = _forward(*arguments)
+    return result
+
+
+def _forward(
+    twiddle: Tensor, x: Tensor, increasing: bool, features: int | None, backend: str | None
+) -> Tensor:
+    layout = layout_of(twiddle, x, increasing, features)
+    out = x.new_empty(layout.output_shape)
+    KERNELS[selection.resolve(backend, x.device)].forward(twiddle, x, layout, out)
+    return out
+
+
+def _backward_layout(
+    twiddle: Tensor, x: Tensor, gradient: Tensor, increasing: bool, features: int | None
+) -> Layout:
+    """Checked again, since assigning to ``.data`` can change a saved tensor's shape."""
+    layout = layout_of(twiddle, x, increasing, features)
+    found = (tuple(gradient.shape), gradient.dtype, gradient.device)
+    if found != (expected := (layout.output_shape, x.dtype, x.device)):
+        raise ValueError(
+            f"The butterfly's output is {expected}, but its gradient is {found}. Leave the twiddle "
+            "and the input unchanged until backward."
+        )
+    return layout
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    twiddle, x = ctx.saved_tensors
+    increasing, features, backend = ctx.options
+    wanted = ctx.needs_input_grad[:2]
+    if torch.is_grad_enabled() or routing.is_transformed() or routing.is_batched(gradient):
+        backend = "reference"
+    elif routing.is_traced(twiddle, x, gradient):
+        found = torch.ops.tapeless.butterfly_backward(twiddle, x, gradient, *ctx.options, *wanted)
+        return found[0] if wanted[0] else None, found[1] if wanted[1] else None, None, None, None
+    layout = _backward_layout(twiddle, x, gradient, increasing, features)
+    kernel = KERNELS[selection.resolve(backend, x.device)]
+    return *kernel.backward(twiddle, x, gradient, layout, wanted), None, None, None
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _keep(ctx, inputs)
+        return _forward(*inputs)
+
+    backward = staticmethod(_differentiate)
+
+
+def _backward_operator(
+    twiddle: Tensor,
+    x: Tensor,
+    gradient: Tensor,
+    increasing: bool,
+    features: int | None,
+    backend: str | None,
+    *wanted: bool,
+) -> tuple[Tensor, ...]:
+    """A gradient that is not wanted is empty."""
+    layout = _backward_layout(twiddle, x, gradient, increasing, features)
+    kernel = KERNELS[selection.resolve(backend, x.device)]
+    found = kernel.backward(twiddle, x, gradient, layout, wanted)
+    return tuple(x.new_empty(0) if each is None else each for each in found)
+
+
+def _fake_forward(
+    twiddle: Tensor, x: Tensor, increasing: bool, features: int | None, backend: str | None
+) -> Tensor:
+    return x.new_empty(layout_of(twiddle, x, increasing, features).output_shape)
+
+
+def _fake_backward(twiddle: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        tensor.new_empty(tensor.shape) if wanted else x.new_empty(0)
+        for tensor, wanted in zip((twiddle, x), others[-2:], strict=True)
+    )
+
+
+_OPTIONS = "bool increasing, SymInt? features, str? backend"
+torch.library.define("tapeless::butterfly", f"(Tensor twiddle, Tensor x, {_OPTIONS}) -> Tensor")
+torch.library.impl("tapeless::butterfly", "default", _forward)
+torch.library.register_fake("tapeless::butterfly", _fake_forward)
+torch.library.register_autograd("tapeless::butterfly", _differentiate, setup_context=_keep)
+torch.library.define(
+    "tapeless::butterfly_backward",
+    f"(Tensor twiddle, Tensor x, Tensor gradient, {_OPTIONS}, bool for_twiddle, bool for_input) "
+    "-> (Tensor, Tensor)",
+)
+torch.library.impl("tapeless::butterfly_backward", "default", _backward_operator)
+torch.library.register_fake("tapeless::butterfly_backward", _fake_backward)

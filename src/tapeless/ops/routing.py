@@ -1,0 +1,36 @@
+"""How a call reaches a kernel. No one binding of an operator serves all that torch can do to it."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` or forward-mode differentiation is at work.
+
+    They need the reference's plain torch: a registered operator would give them zero tangents.
+    """
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether this is the batch that ``autograd.grad(is_grads_batched=True)`` sends back."""
+    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(
+        gradient
+    )
+
+
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether the registered operator must be called, as no tracer sees a kernel's own writes."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for tensor in tensors:
+        if (
+            type(tensor) not in _ORDINARY_TYPES
+            or tensor.is_meta
+            or torch._is_functional_tensor(tensor)
+        ):
+            return True
+    return torch._C._is_tracing()
