@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from tapeless import models, nn
+from tapeless import models, nn, ops, transforms
 from tapeless.backends.selection import use_backend
 from tapeless.checking import CheckResult, check
 from tapeless.errors import BackendError, ReplayError, TapelessError
@@ -22,6 +22,8 @@ __all__ = [
     "check",
     "models",
     "nn",
+    "ops",
     "profile",
+    "transforms",
     "use_backend",
 ]

@@ -1,0 +1,1 @@
+"""Older projects' call signatures, as thin adapters. Import the one that you need."""

@@ -1,0 +1,72 @@
+"""Sizes and initial values of twiddles."""
+
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from tapeless.ops.butterfly.layout import COMPUTE_TYPES
+
+INITS = ("ortho", "randn", "identity")
+
+
+def positive(name: str, value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, but got {value}.")
+    return operator.index(value)
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+
+
+def stage_count(features: int) -> int:
+    """The exponent of the least power of two that is at least ``features``."""
+    return (features - 1).bit_length()
+
+
+def weight_dtype(dtype: torch.dtype | None, complex: bool) -> torch.dtype:
+    dtype = dtype or torch.get_default_dtype()
+    if dtype not in COMPUTE_TYPES:
+        raise TypeError(f"dtype must be floating-point or complex, but got {dtype}.")
+    if complex and dtype == torch.bfloat16:
+        raise TypeError("torch has no complex bfloat16; use float32, with autocast if you like.")
+    return torch.promote_types(dtype, torch.complex32) if complex else dtype
+
+
+def matrices(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """``[[a, b], [c, d]]`` on two new last axes."""
+    return torch.stack((a, b, c, d), -1).view(*a.shape, 2, 2)
+
+
+def rotations(angles: Tensor) -> Tensor:
+    cosine, sine = angles.cos(), angles.sin()
+    return matrices(cosine, -sine, sine, cosine)
+
+
+@torch.no_grad()
+def initialise(twiddle: Tensor, init: str) -> None:
+    """Fill ``twiddle``, of shape ``(..., 2, 2)``."""
+    dtype, device = COMPUTE_TYPES[twiddle.dtype], twiddle.device
+    if init == "identity":
+        twiddle.copy_(torch.eye(2, dtype=dtype, device=device))
+    elif init == "randn":
+        twiddle.copy_(torch.randn(twiddle.shape, dtype=dtype, device=device) * math.sqrt(0.5))
+    else:
+        twiddle.copy_(_haar(twiddle.shape[:-2], dtype, device))
+
+
+def _haar(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A uniform unit vector above its orthogonal one, which gets a uniform sign or phase."""
+    uniform = torch.rand(4, *shape, dtype=dtype.to_real(), device=device)
+    if dtype.is_complex:
+        a, b, phase = torch.exp(2j * math.pi * uniform[:3])
+        a, b = a * uniform[3].sqrt(), b * (1 - uniform[3]).sqrt()
+    else:
+        angle = 2 * math.pi * uniform[0]
+        a, b, phase = angle.cos(), angle.sin(), torch.where(uniform[1] < 0.5, -1, 1)
+    return matrices(a, b, -phase * b.conj(), phase * a.conj())
