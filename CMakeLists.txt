@@ -27,6 +27,9 @@ if(TAPELESS_SANITIZE)
   add_link_options(-fsanitize=address)
   # The AVX-512 kernels keep their widths but use older instructions, so that any machine runs them.
   add_compile_definitions(EMULATE_AVX512)
+else()
+  # It unrolls what matters itself; -O3 doubles the build time and is no faster.
+  set_source_files_properties(csrc/butterfly.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 add_library(tapeless_native MODULE csrc/dispatch.cpp csrc/parallel.cpp)

@@ -30,7 +30,7 @@ class Job {
   explicit Job(const ButterflyCall& call)
       : call_(call),
         plan_(call, Numbers<Value>::kLaneBits),
-        summing_(call.twiddle_gradient != nullptr),
+        summing_(call.wants_twiddle_gradient),
         stack_values_(call.blocks * plan_.block_values) {
     const double row_work = 1.0 * call.stacks * call.blocks * call.stages * plan_.columns;
     const int64_t most_shares = std::clamp<int64_t>(call.rows / kLeastShareRows, 1, call.threads);
@@ -56,12 +56,13 @@ class Job {
     return shares_ * share_values_ * sizeof(Value) + kCacheLine;
   }
 
-  void run(void* scratch) const {
+  void run(const ButterflyAddresses& addresses) const {
+    char* const scratch = static_cast<char*>(addresses.scratch);
     const uintptr_t slack = -reinterpret_cast<uintptr_t>(scratch) % kCacheLine;
-    Value* const memory = reinterpret_cast<Value*>(static_cast<char*>(scratch) + slack);
+    Value* const memory = reinterpret_cast<Value*>(scratch + slack);
     parallel_for(shares_, shares_, [&](int64_t share) {
       for (int64_t stack = 0; stack < call_.stacks; ++stack) {
-        run_stack(share, stack, memory + share * share_values_);
+        run_stack(addresses, share, stack, memory + share * share_values_);
       }
       finish_streaming();
     });
@@ -70,7 +71,7 @@ class Job {
         const int64_t block = index / call_.stages;
         StageTwiddles<Value>(call_, plan_, block, index % call_.stages)
             .unpack(memory + block * plan_.block_values, shares_, share_values_,
-                    call_.twiddle_gradient);
+                    addresses.twiddle_gradient);
       });
     }
   }
@@ -80,7 +81,8 @@ class Job {
     std::memset(sums, 0, stack_values_ * sizeof(Value));
   }
 
-  void run_stack(int64_t share, int64_t stack, Value* memory) const {
+  void run_stack(const ButterflyAddresses& addresses, int64_t share, int64_t stack,
+                 Value* memory) const {
     Value* const totals = summing_ ? memory + stack * stack_values_ : nullptr;
     const Workspace<Value> space{pitch_,
                                  tile_values_,
@@ -91,7 +93,7 @@ class Job {
     for (int64_t block = 0; block < call_.blocks; ++block) {
       for (int stage = 0; stage < call_.stages; ++stage) {
         StageTwiddles<Value>(call_, plan_, stack * call_.blocks + block, stage)
-            .pack(call_.twiddle, space.twiddles + block * plan_.block_values);
+            .pack(addresses.twiddle, space.twiddles + block * plan_.block_values);
       }
     }
     if (summing_) {
@@ -100,15 +102,19 @@ class Job {
     if (has_parts_) {
       clear(space.sums);
     }
+    const RowArrays arrays{{call_.input, addresses.input},
+                           {call_.output, addresses.output},
+                           {call_.input_gradient, addresses.input_gradient}};
     const int64_t end = call_.rows * (share + 1) / shares_;
     for (int64_t row = call_.rows * share / shares_, done = 1; row < end; row += pitch_, ++done) {
-      const TileRun<Value> tile(call_, plan_, space, stack, row, std::min(pitch_, end - row));
-      if (!call_.is_backward) {
-        tile.forward();
-      } else if (summing_) {
+      const TileRun<Value> tile(call_, arrays, plan_, space, stack, row,
+                                std::min(pitch_, end - row));
+      if (summing_) {
         tile.template backward<true>();
-      } else {
+      } else if (call_.wants_input_gradient) {
         tile.template backward<false>();
+      } else {
+        tile.forward();
       }
       if (has_parts_ && (done % tiles_per_part_ == 0 || row + pitch_ >= end)) {
         for (int64_t slot = 0; slot < stack_values_; ++slot) {
@@ -153,9 +159,9 @@ int64_t butterfly_scratch_bytes(const ButterflyCall& call) {
   });
 }
 
-void butterfly(const ButterflyCall& call, void* scratch) {
-  with_job(call, [scratch](const auto& job) {
-    job.run(scratch);
+void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses) {
+  with_job(call, [&](const auto& job) {
+    job.run(addresses);
   });
 }
 

@@ -20,9 +20,6 @@ ALWAYS_INLINE Value partner(Value x) {
 // A stage is `own * x + other * partner(x)`, and a column's weights are those two for each bit.
 template <class Value, int stages, bool increasing>
 struct LaneStages {
-  // Fewer stages arise only for rows shorter than a value, which are not worth the code.
-  static constexpr bool kUnrolled = stages == Numbers<Value>::kLaneBits;
-
   static constexpr int bit_of(int turn) {
     return increasing ? turn : stages - 1 - turn;
   }
@@ -41,7 +38,7 @@ struct LaneStages {
       }
       const Value* const from = input[column];
       Value* const to = output[column];
-      for_rows<2 * stages, kUnrolled>(group, [&](int64_t row) INLINED {
+      for_rows<2 * stages>(group, [&](int64_t row) INLINED {
         Value x = in_register(from[row]);
         for_constants<stages>([&](auto turn) INLINED {
           x = apply<bit_of(turn)>(weights, x);
@@ -67,7 +64,7 @@ struct LaneStages {
       Value* const gradients = gradient[column];
       Value own_sums[stages] = {};
       Value partners_sums[stages] = {};
-      for_rows<(summing ? 6 : 2) * stages, kUnrolled>(group, [&](int64_t row) INLINED {
+      for_rows<(summing ? 6 : 2) * stages>(group, [&](int64_t row) INLINED {
         Value levels[stages];
         if constexpr (summing) {
           levels[0] = from[row];

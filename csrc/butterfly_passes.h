@@ -37,19 +37,25 @@ template <class Value>
 constexpr int kTileRows = sizeof(Value) <= 32 ? 16 : 8;
 
 // `body` makes `work` multiply-adds of values a row, and prefetching keeps pace with them.
-template <int work, bool unrolled = true, class Value, class Body>
+template <int work, class Value, class Body>
 ALWAYS_INLINE void for_rows(const Group<Value>& group, Body body) {
-  if (unrolled && group.rows == kTileRows<Value>) {
+  const bool is_full = group.rows == kTileRows<Value>;
+  if (is_full) {
     // A tile makes about ten multiply-adds for each value that it reads or writes.
     constexpr int bytes = work * kTileRows<Value> * sizeof(Value) / 10;
     group.ahead->template fetch<bytes / kCacheLine + 1>();
-    UNROLLED for (int row = 0; row < kTileRows<Value>; ++row) {
-      body(row);
+  }
+  // Only where a row is little work does the loop's own cost show.
+  if constexpr (Numbers<Value>::kParts == 1 && work <= 8) {
+    if (is_full) {
+      UNROLLED for (int row = 0; row < kTileRows<Value>; ++row) {
+        body(row);
+      }
+      return;
     }
-  } else {
-    for (int64_t row = 0; row < group.rows; ++row) {
-      body(row);
-    }
+  }
+  for (int64_t row = 0; row < group.rows; ++row) {
+    body(row);
   }
 }
 

@@ -5,6 +5,16 @@
 
 namespace tapeless::INSTRUCTION_SET {
 
+struct RowArray : ButterflyRows {
+  void* data;
+};
+
+struct RowArrays {
+  RowArray input;
+  RowArray output;
+  RowArray input_gradient;
+};
+
 // Some rows of one stack.
 template <class Value>
 class RowWindow {
@@ -12,7 +22,7 @@ class RowWindow {
   static constexpr int kParts = Numbers<Value>::kParts;
 
  public:
-  RowWindow(const ButterflyRows& array, int64_t stack, int64_t first_row)
+  RowWindow(const RowArray& array, int64_t stack, int64_t first_row)
       : array_(array),
         first_number_(first_row * array.row_step + stack * array.stack_step),
         width_(std::clamp<int64_t>(array.extent - stack * array.stack_step, 0, array.width)) {
@@ -115,7 +125,7 @@ class RowWindow {
     }
   }
 
-  const ButterflyRows& array_;
+  const RowArray& array_;
   int64_t first_number_;
   int64_t width_;
 };

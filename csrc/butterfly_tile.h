@@ -23,30 +23,31 @@ struct Workspace {
 template <class Value>
 class TileRun {
  public:
-  TileRun(const ButterflyCall& call, const Plan& plan, const Workspace<Value>& space, int64_t stack,
-          int64_t first_row, int64_t rows)
+  TileRun(const ButterflyCall& call, const RowArrays& arrays, const Plan& plan,
+          const Workspace<Value>& space, int64_t stack, int64_t first_row, int64_t rows)
       : call_(call),
+        arrays_(arrays),
         plan_(plan),
         space_(space),
         stack_(stack),
         first_row_(first_row),
         rows_(rows),
         steps_(call.blocks * plan.phase_count) {
-    for (const ButterflyRows* array : {&call.output, &call.input_gradient}) {
+    for (const RowArray* array : {&arrays.output, &arrays.input_gradient}) {
       if (array->data != nullptr && !array->streamed) {
         ahead_.add(window(*array, first_row).bytes({plan.columns, rows}));
       }
     }
     if (const int64_t later = std::min(rows, call.rows - first_row - rows); later > 0) {
-      ahead_.add(window(call.input, first_row + rows).bytes({plan.columns, later}));
+      ahead_.add(window(arrays.input, first_row + rows).bytes({plan.columns, later}));
     }
   }
 
   void forward() const {
     for (int64_t index = 0; index < steps_; ++index) {
       const Step step = step_at(index);
-      for_groups(step, index == 0 ? &call_.input : nullptr,
-                 index == steps_ - 1 ? &call_.output : nullptr, 0, [&](int64_t group) {
+      for_groups(step, index == 0 ? &arrays_.input : nullptr,
+                 index == steps_ - 1 ? &arrays_.output : nullptr, 0, [&](int64_t group) {
                    const Columns<Value> state = columns(0, step.phase, group);
                    advance(step, group, state, state);
                  });
@@ -60,9 +61,9 @@ class TileRun {
     }
     for (int64_t index = steps_ - 1; index >= 0; --index) {
       const Step step = step_at(index);
-      const bool wanted = index == 0 && call_.input_gradient.data != nullptr;
-      for_groups(step, index == steps_ - 1 ? &call_.output : nullptr,
-                 wanted ? &call_.input_gradient : nullptr, 0, [&](int64_t group) {
+      const bool wanted = index == 0 && call_.wants_input_gradient;
+      for_groups(step, index == steps_ - 1 ? &arrays_.output : nullptr,
+                 wanted ? &arrays_.input_gradient : nullptr, 0, [&](int64_t group) {
                    retreat<summing>(step, group,
                                     columns(summing ? index + 1 : 0, step.phase, group),
                                     columns(0, step.phase, group));
@@ -116,17 +117,17 @@ class TileRun {
     return {space_.levels + (index * space_.pitch << phase.bits), space_.pitch};
   }
 
-  RowWindow<Value> window(const ButterflyRows& array, int64_t first_row) const {
+  RowWindow<Value> window(const RowArray& array, int64_t first_row) const {
     return {array, stack_, first_row};
   }
 
   // `run` is a group of the first phase, whose columns are neighbours.
-  void read(const ButterflyRows& source, int64_t tile, int64_t run) const {
+  void read(const RowArray& source, int64_t tile, int64_t run) const {
     const Phase phase = plan_.phases[0];
     window(source, first_row_).read(run << phase.bits, shape_of(phase), columns(tile, phase, run));
   }
 
-  void write(const ButterflyRows& target, int64_t tile, int64_t run) const {
+  void write(const RowArray& target, int64_t tile, int64_t run) const {
     const Phase phase = plan_.phases[0];
     const GroupShape shape = shape_of(phase);
     const Columns<Value> result = columns(tile, phase, run);
@@ -145,8 +146,8 @@ class TileRun {
   // Calls `body` for each group, after filling `tile` from `source` and before copying it to
   // `target`; either may be null. The first phase copies each group while it is in cache.
   template <class Body>
-  void for_groups(const Step& step, const ButterflyRows* source, const ButterflyRows* target,
-                  int64_t tile, Body body) const {
+  void for_groups(const Step& step, const RowArray* source, const RowArray* target, int64_t tile,
+                  Body body) const {
     const int64_t runs_apart = step.has_lanes() ? 0 : plan_.groups(plan_.phases[0]);
     for (int64_t run = 0; source != nullptr && run < runs_apart; ++run) {
       read(*source, tile, run);
@@ -167,11 +168,11 @@ class TileRun {
 
   void keep_phase_inputs() const {
     if (steps_ == 1) {
-      read(call_.input, 1, 0);
+      read(arrays_.input, 1, 0);
     }
     for (int64_t index = 0; index < steps_ - 1; ++index) {
       const Step step = step_at(index);
-      for_groups(step, index == 0 ? &call_.input : nullptr, nullptr, 1, [&](int64_t group) {
+      for_groups(step, index == 0 ? &arrays_.input : nullptr, nullptr, 1, [&](int64_t group) {
         advance(step, group, columns(index + 1, step.phase, group),
                 columns(index + 2, step.phase, group));
       });
@@ -228,6 +229,7 @@ class TileRun {
   }
 
   const ButterflyCall& call_;
+  const RowArrays& arrays_;
   const Plan& plan_;
   const Workspace<Value>& space_;
   int64_t stack_;

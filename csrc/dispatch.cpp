@@ -57,10 +57,12 @@ EXPORT int64_t tapeless_butterfly_scratch_bytes(int level, const tapeless::Butte
   return kernels[level](*call);
 }
 
-EXPORT void tapeless_butterfly(int level, const tapeless::ButterflyCall* call, void* scratch) {
-  static constexpr void (*kernels[])(const tapeless::ButterflyCall&, void*) =
+EXPORT void tapeless_butterfly(int level, const tapeless::ButterflyCall* call,
+                               const tapeless::ButterflyAddresses* addresses) {
+  static constexpr void (*kernels[])(const tapeless::ButterflyCall&,
+                                     const tapeless::ButterflyAddresses&) =
       KERNELS_BY_LEVEL(butterfly);
-  kernels[level](*call, scratch);
+  kernels[level](*call, *addresses);
 }
 
 EXPORT int64_t tapeless_spin_multiply_adds(int level, int64_t rounds, int threads) {

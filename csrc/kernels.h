@@ -37,7 +37,6 @@ struct SampledArray {
 // past the row's first `extent`. What is missing reads as zero and is not written. Complex numbers
 // count once.
 struct ButterflyRows {
-  void* data;
   int64_t type;
   int64_t row_step;
   int64_t stack_step;
@@ -47,22 +46,21 @@ struct ButterflyRows {
   int64_t streamed;
 };
 
-// Every field has eight bytes, so that Python can fill an array of integers.
+// All but the addresses, so that Python can keep it from call to call. With no gradient wanted,
+// the call is a forward one.
 struct ButterflyCall {
   // The twiddle's: float32 or float64.
   int64_t type;
   int64_t is_complex;
   int64_t is_tied;
   int64_t is_increasing;
-  int64_t is_backward;
+  int64_t wants_twiddle_gradient;
+  int64_t wants_input_gradient;
   int64_t stacks;
   int64_t blocks;
   int64_t stages;
   int64_t rows;
   int64_t threads;
-  const void* twiddle;
-  // A gradient that is not wanted is null.
-  void* twiddle_gradient;
   ButterflyRows input;
   // Forward writes the output here; backward reads the output's gradient.
   ButterflyRows output;
@@ -70,14 +68,23 @@ struct ButterflyCall {
   ButterflyRows input_gradient;
 };
 
+struct ButterflyAddresses {
+  const void* twiddle;
+  void* twiddle_gradient;
+  void* input;
+  void* output;
+  void* input_gradient;
+  void* scratch;
+};
+
 // Kernels return false for a combination of types that they were not built for.
-#define DECLARE_KERNELS(instruction_set)                          \
-  namespace instruction_set {                                     \
-  bool stream(StreamCall& call);                                  \
-  uint32_t digest_samples(const SampledArray* arrays, int count); \
-  int64_t butterfly_scratch_bytes(const ButterflyCall& call);     \
-  void butterfly(const ButterflyCall& call, void* scratch);       \
-  int64_t spin_multiply_adds(int64_t rounds, int threads);        \
+#define DECLARE_KERNELS(instruction_set)                                          \
+  namespace instruction_set {                                                     \
+  bool stream(StreamCall& call);                                                  \
+  uint32_t digest_samples(const SampledArray* arrays, int count);                 \
+  int64_t butterfly_scratch_bytes(const ButterflyCall& call);                     \
+  void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses); \
+  int64_t spin_multiply_adds(int64_t rounds, int threads);                        \
   }
 
 DECLARE_KERNELS(baseline)

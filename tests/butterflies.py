@@ -60,21 +60,21 @@ def results(function, arguments, gradient):
     return [y, *torch.autograd.grad(y, needy, gradient.to(y.dtype), materialize_grads=True)]
 
 
-def assert_near(found, expected, tolerance):
+def assert_near(found, expected, tolerance, floor=0.0):
     """Judged by norm, tensor by tensor: elementwise tolerances are flaky for long products."""
     for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         assert ours.shape == theirs.shape
         error = (wide(ours) - wide(theirs)).norm()
-        assert error <= tolerance * wide(theirs).norm(), f"result {index}"
+        assert error <= tolerance * max(wide(theirs).norm(), floor), f"result {index}"
 
 
-def assert_same_function(function, reference, arguments, tolerance, gradient=None):
+def assert_same_function(function, reference, arguments, tolerance, gradient=None, floor=0.0):
     if gradient is None:
         y = function(*arguments)
         gradient = random(*y.shape, dtype=y.dtype).detach()
     found = results(function, arguments, gradient)
     widened = [wide(each.detach()).requires_grad_(each.requires_grad) for each in arguments]
-    assert_near(found, results(reference, widened, gradient), tolerance)
+    assert_near(found, results(reference, widened, gradient), tolerance, floor)
     return found
 
 

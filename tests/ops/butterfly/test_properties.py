@@ -88,7 +88,10 @@ def check_drawn_call(data, function, reference, twiddle, x_shape):
     gradient = in_layout(random(*shape, dtype=x.dtype).detach(), data.draw(layouts))
     arguments = [twiddle, x, gradient]
     before = [each.detach().clone() for each in arguments]
-    found = assert_same_function(function, reference, (twiddle, x), TOLERANCES[x.dtype], gradient)
+    # A result of one or two numbers can cancel to far less than its terms, which are about 1.
+    found = assert_same_function(
+        function, reference, (twiddle, x), TOLERANCES[x.dtype], gradient, floor=1.0
+    )
     assert {each.dtype for each in found} == {x.dtype}
     assert_near(arguments, before, 0)
 
@@ -145,6 +148,7 @@ def test_out_gets_the_result_and_nothing_else_is_written(
 @pytest.mark.parametrize(("width", "features"), [(256, 512), (250, 500), (131, 259)])
 def test_results_written_past_the_cache(kernel, monkeypatch, dtype, width, features):
     monkeypatch.setattr(native, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(native, "_described", native._described.__wrapped__)
     assert_same_function(
         lambda twiddle, x: binding.multiply(twiddle, x, True, features),
         lambda twiddle, x: layer_by_definition(twiddle, x, features),

@@ -31,7 +31,7 @@ def multiply(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None)
 def _forward(
     twiddle: Tensor, x: Tensor, increasing: bool, features: int | None, backend: str | None
 ) -> Tensor:
-    layout = layout_of(twiddle, x, increasing, features)
+    layout = layout_of(twiddle, x, increasing, features, concrete=True)
     out = x.new_empty(layout.output_shape)
     KERNELS[selection.resolve(backend, x.device)].forward(twiddle, x, layout, out)
     return out
@@ -41,7 +41,8 @@ def _backward_layout(
     twiddle: Tensor, x: Tensor, gradient: Tensor, increasing: bool, features: int | None
 ) -> Layout:
     """Checked again, since assigning to ``.data`` can change a saved tensor's shape."""
-    layout = layout_of(twiddle, x, increasing, features)
+    concrete = type(x) is Tensor and not torch.compiler.is_compiling()
+    layout = layout_of(twiddle, x, increasing, features, concrete)
     found = (tuple(gradient.shape), gradient.dtype, gradient.device)
     if found != (expected := (layout.output_shape, x.dtype, x.device)):
         raise ValueError(

@@ -1,5 +1,6 @@
 """The sizes of a butterfly multiply, read from its arguments and checked."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -39,9 +40,12 @@ class Layout(NamedTuple):
         return 0 in (self.rows, self.stacks, self.blocks, self.stages)
 
 
-def layout_of(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None) -> Layout:
+def layout_of(
+    twiddle: Tensor, x: Tensor, increasing: bool, features: int | None, concrete: bool = False
+) -> Layout:
     """Without ``features``, ``x`` is ``(..., stacks or 1, n)``. With it, ``x`` is a layer's input,
-    ``(..., n or fewer)``, and the result ``(..., features)``.
+    ``(..., n or fewer)``, and the result ``(..., features)``. ``concrete`` says that no size is
+    symbolic, which lets the answer be remembered.
     """
     if twiddle.device != x.device:
         raise ValueError(
@@ -50,14 +54,21 @@ def layout_of(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None
     compute_type = COMPUTE_TYPES.get(twiddle.dtype)
     if compute_type is None or compute_type != COMPUTE_TYPES.get(x.dtype):
         raise dtype_error(twiddle, x)
-    stacks, blocks, stages, tied = _twiddle_sizes(twiddle.shape, x.shape)
-    size, shape = 1 << stages, tuple(x.shape)
+    of_shapes = _remembered_layout if concrete else _layout
+    return of_shapes(twiddle.shape, x.shape, increasing, features)
+
+
+def _layout(
+    twiddle_shape: torch.Size, input_shape: torch.Size, increasing: bool, features: int | None
+) -> Layout:
+    stacks, blocks, stages, tied = _twiddle_sizes(twiddle_shape, input_shape)
+    size, shape = 1 << stages, tuple(input_shape)
     output_shape: tuple[int, ...]
     if features is None:
         if len(shape) < 2 or shape[-1] != size or shape[-2] not in (1, stacks):
             shared = f" or (..., 1, {size})" if stacks != 1 else ""
             raise ValueError(
-                f"A twiddle of shape {tuple(twiddle.shape)} needs an input of shape "
+                f"A twiddle of shape {tuple(twiddle_shape)} needs an input of shape "
                 f"(..., {stacks}, {size}){shared}, but got {shape}."
             )
         leading, input_stacks, features = shape[:-2], shape[-2], stacks * size
@@ -65,7 +76,7 @@ def layout_of(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None
     else:
         if not (shape and 0 < shape[-1] <= size and 0 < features <= stacks * size):
             raise ValueError(
-                f"A twiddle of shape {tuple(twiddle.shape)} takes at most {size} features to at "
+                f"A twiddle of shape {tuple(twiddle_shape)} takes at most {size} features to at "
                 f"most {stacks * size}, not an input of shape {shape} to {features}."
             )
         leading, input_stacks = shape[:-1], 1
@@ -84,6 +95,9 @@ def layout_of(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None
         features,
         output_shape,
     )
+
+
+_remembered_layout = functools.lru_cache(maxsize=1024)(_layout)
 
 
 def dtype_error(twiddle: Tensor, x: Tensor) -> TypeError:

@@ -1,6 +1,6 @@
 """The butterfly multiply in C++, with the reference's signatures."""
 
-import ctypes
+import functools
 import struct
 
 import torch
@@ -14,41 +14,45 @@ from tapeless.ops.memory import address_to_fill, resolved
 # From this size on, a result is written past the cache, which it would not have stayed in.
 _STREAMED_BYTES = 4 * 2**20
 
-_TYPE_CODES = {dtype: library.DTYPE_CODES[dtype.to_real()] for dtype in COMPUTE_TYPES}
+# `ButterflyCall` with its three `ButterflyRows`, and `ButterflyAddresses`, in csrc/kernels.h.
+_CALL = struct.Struct("11q" + 3 * "6q")
+_ADDRESSES = struct.Struct("6P")
 
-# `ButterflyCall` and its three `ButterflyRows`, in csrc/kernels.h.
-_CALL = struct.Struct("12q" + 3 * "7q")
-_Rows = tuple[int, int, int, int, int, int, bool]
-_NO_ROWS: _Rows = (0, 0, 0, 0, 0, 0, False)
+_Steps = tuple[int, int]
+"""From one row to the next, and from one stack to the next."""
 
 
 def forward(twiddle: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
     """``out`` is contiguous, and either ``x`` itself or apart from both arguments."""
     if layout.is_trivial:
         return reference.forward(twiddle, x, layout, out)
-    x, input_rows = _read_input(x, layout)
-    output_rows = _result_rows(out, layout.output_features, layout.size, layout.size)
-    _run(layout, _computable(twiddle), None, input_rows, output_rows, None)
+    twiddle = _computable(twiddle)
+    x, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
+    addresses = (twiddle.data_ptr(), 0, x.data_ptr(), address_to_fill(out), 0)
+    _run(addresses, layout, x.dtype, steps, layout.output_features, (False, False))
 
 
 def backward(
     twiddle: Tensor, x: Tensor, gradient: Tensor, layout: Layout, wanted: tuple[bool, bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    if layout.is_trivial:
+    if layout.is_trivial or not any(wanted):
         return reference.backward(twiddle, x, gradient, layout, wanted)
     computable = _computable(twiddle)
-    _readable_x, input_rows = _read_input(x, layout)
-    gradient, output_rows = _read_output(gradient, layout)
+    readable, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
+    gradient, (gradient_step, _) = _readable(gradient, layout.rows, 1, layout.output_features)
     twiddle_gradient = torch.empty_like(computable) if wanted[0] else None
-    input_gradient, result_rows = None, _NO_ROWS
+    input_gradient = None
     if wanted[1]:
-        # A sum over stacks is kept in full precision until it is complete.
-        dtype = x.dtype if layout.input_stacks == layout.stacks else computable.dtype
+        dtype = _input_gradient_type(layout, x.dtype)
         input_gradient = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-        width = layout.input_width
-        stack_step = 0 if layout.input_stacks == 1 else width
-        result_rows = _result_rows(input_gradient, layout.input_stacks * width, stack_step, width)
-    _run(layout, computable, twiddle_gradient, input_rows, output_rows, result_rows)
+    addresses = (
+        computable.data_ptr(),
+        0 if twiddle_gradient is None else twiddle_gradient.data_ptr(),
+        readable.data_ptr(),
+        gradient.data_ptr(),
+        0 if input_gradient is None else address_to_fill(input_gradient),
+    )
+    _run(addresses, layout, x.dtype, steps, gradient_step, wanted)
     return _as(twiddle_gradient, twiddle.dtype), _as(input_gradient, x.dtype)
 
 
@@ -61,67 +65,62 @@ def _computable(twiddle: Tensor) -> Tensor:
     return twiddle if twiddle.dtype == dtype else twiddle.to(dtype)
 
 
-def _read_input(x: Tensor, layout: Layout) -> tuple[Tensor, _Rows]:
-    """The rows point into the tensor returned, which must outlive them."""
-    width = layout.input_width
-    x, row_step, stack_step = _readable(x, (layout.rows, layout.input_stacks, width))
-    if layout.input_stacks == 1:
-        stack_step = 0
-    extent = (layout.stacks - 1) * stack_step + width
-    return x, (x.data_ptr(), _TYPE_CODES[x.dtype], row_step, stack_step, width, extent, False)
-
-
-def _read_output(y: Tensor, layout: Layout) -> tuple[Tensor, _Rows]:
-    size, features = layout.size, layout.output_features
-    y, row_step, _ = _readable(y, (layout.rows, 1, features))
-    return y, (y.data_ptr(), _TYPE_CODES[y.dtype], row_step, size, size, features, False)
-
-
-def _readable(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[Tensor, int, int]:
-    """``tensor`` with its last axis dense when seen as ``shape``, and the other axes' steps."""
+def _readable(tensor: Tensor, rows: int, stacks: int, width: int) -> tuple[Tensor, _Steps]:
+    """``tensor``, or a copy if its last axis is not dense."""
     tensor = resolved(tensor)
     if tensor.is_contiguous():
-        return tensor, shape[1] * shape[2], shape[2]
-    tensor = tensor.reshape(shape)
+        return tensor, (stacks * width, width)
+    tensor = tensor.reshape(rows, stacks, width)
     if tensor.stride(2) != 1:
         # The gradient of a sum repeats one row, which is all that needs copying.
-        tensor = (tensor if tensor.stride(0) else tensor[:1]).contiguous().expand(shape)
-    return tensor, tensor.stride(0), tensor.stride(1)
+        tensor = (tensor if tensor.stride(0) else tensor[:1]).contiguous().expand(tensor.shape)
+    return tensor, (tensor.stride(0), tensor.stride(1))
 
 
-def _result_rows(result: Tensor, features: int, stack_step: int, width: int) -> _Rows:
-    code, streamed = _TYPE_CODES[result.dtype], result.nbytes >= _STREAMED_BYTES
-    return address_to_fill(result), code, features, stack_step, width, features, streamed
+def _input_gradient_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
+    """A sum over stacks is kept in full precision until it is complete."""
+    return dtype if layout.input_stacks == layout.stacks else COMPUTE_TYPES[dtype]
 
 
-def _run(
-    layout: Layout,
-    twiddle: Tensor,
-    twiddle_gradient: Tensor | None,
-    x: _Rows,
-    output: _Rows,
-    input_gradient: _Rows | None,
-) -> None:
-    """Runs backward if given ``input_gradient``."""
-    call = _CALL.pack(
-        _TYPE_CODES[twiddle.dtype],
-        twiddle.dtype.is_complex,
-        layout.tied,
-        layout.increasing,
-        input_gradient is not None,
-        layout.stacks,
-        layout.blocks,
-        layout.stages,
-        layout.rows,
-        torch.get_num_threads(),
-        twiddle.data_ptr(),
-        0 if twiddle_gradient is None else twiddle_gradient.data_ptr(),
-        *x,
-        *output,
-        *(input_gradient or _NO_ROWS),
-    )
+def _run(addresses: tuple[int, ...], *description: object) -> None:
     loaded = library.require()
-    size = loaded.functions.tapeless_butterfly_scratch_bytes(loaded.level, call)
-    scratch = torch.empty(size, dtype=torch.uint8, device=twiddle.device)
-    address = ctypes.c_void_p(address_to_fill(scratch))
-    loaded.functions.tapeless_butterfly(loaded.level, call, address)
+    call, scratch_bytes = _described(loaded.level, torch.get_num_threads(), *description)
+    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu")
+    packed = _ADDRESSES.pack(*addresses, address_to_fill(scratch))
+    loaded.functions.tapeless_butterfly(loaded.level, call, packed)
+
+
+# Remembered, since a small call spends more time in Python than in the kernel.
+@functools.lru_cache(maxsize=1024)
+def _described(
+    level: int,
+    threads: int,
+    layout: Layout,
+    dtype: torch.dtype,
+    input_steps: _Steps,
+    output_step: int,
+    wanted: tuple[bool, bool],
+) -> tuple[bytes, int]:
+    """The kernel's call, and the size of the scratch memory that it needs."""
+
+    def code(dtype: torch.dtype) -> int:
+        return library.DTYPE_CODES[dtype.to_real()]
+
+    def is_streamed(dtype: torch.dtype, features: int) -> bool:
+        return layout.rows * features * dtype.itemsize >= _STREAMED_BYTES
+
+    def like_input(dtype: torch.dtype, row_step: int, stack_step: int) -> tuple[int, ...]:
+        stack_step = 0 if layout.input_stacks == 1 else stack_step
+        return code(dtype), row_step, stack_step, width, (layout.stacks - 1) * stack_step + width
+
+    size, width, features = layout.size, layout.input_width, layout.output_features
+    inputs, gradient_type = layout.input_stacks * width, _input_gradient_type(layout, dtype)
+    output_is_streamed = not any(wanted) and is_streamed(dtype, features)
+    call = _CALL.pack(
+        *(code(COMPUTE_TYPES[dtype]), dtype.is_complex, layout.tied, layout.increasing, *wanted),
+        *(layout.stacks, layout.blocks, layout.stages, layout.rows, threads),
+        *(*like_input(dtype, *input_steps), False),
+        *(code(dtype), output_step, size, size, features, output_is_streamed),
+        *(*like_input(gradient_type, inputs, width), is_streamed(gradient_type, inputs)),
+    )
+    return call, library.require().functions.tapeless_butterfly_scratch_bytes(level, call)
