@@ -15,6 +15,7 @@ from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
 from tapeless.checking.gradients import relative_error
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.process import growth_bytes
+from tapeless.measure.saved import saved_for_backward
 from tapeless.measure.timing import time_interleaved
 
 
@@ -37,8 +38,9 @@ def run_case(section: str, case: Case) -> list[Row]:
                 _inspect(trials[name], row, case, expected)
         if case.rounds:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
-            for name, timing in time_interleaved(steps, case.rounds).items():
+            for name, timing in time_interleaved(steps, case.rounds, case.turn_seconds).items():
                 rows[name].seconds = timing
+                rows[name].metrics.update(trials[name].passes())
     return list(rows.values())
 
 
@@ -54,6 +56,8 @@ def document(part: str, full: bool, rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None:
+    if not trial.has_memory:
+        return
     results: list[Tensor] = []
     # The first step serves thrice: for the peak, for the results and as the warm-up.
     row.metrics["peak_bytes"] = peak_bytes(
@@ -68,6 +72,8 @@ def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None
     elif trial.comparable and (error := relative_error(results, expected)) > case.tolerance:
         row.status, row.note = "mismatch", f"the result differs from the first by {error:.1e}"
     results.clear()
+    if case.saved_bytes:
+        row.metrics["saved_bytes"], _ = saved_for_backward(trial.step, None)
     if case.process_growth:
         row.metrics["process_growth_bytes"] = growth_bytes(trial.step)
 

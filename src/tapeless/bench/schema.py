@@ -25,6 +25,10 @@ class Trial:
     """Further metrics, read after the first step."""
     comparable: bool = True
     """False for a baseline that computes another function."""
+    has_memory: bool = True
+    """False for a limit of the machine, whose time alone means something."""
+    passes: Callable[[], dict[str, float]] = dict
+    """The times of forward and backward apart, read after the timed steps."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,12 @@ class Case:
     """Allocates the workload, and returns what makes each contender's trial of it."""
     tolerance: float
     rounds: int
-    """Timed calls of each contender; none, to measure memory and accuracy alone."""
+    """Timed turns of each contender; none, to measure memory and accuracy alone."""
     process_growth: bool = False
     skip_reason: str | None = None
+    saved_bytes: bool = False
+    turn_seconds: float = 0.0
+    """A quick step is repeated for this long in each turn, or it would never find a warm cache."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,8 @@ class Section:
     cases: Sequence[Case]
     contenders_as: Literal["rows", "columns"]
     plots: Mapping[str, Plot] = field(default_factory=dict)
+    speed_ups: bool = False
+    """Whether time ratios are theirs over ours, which reads better where they are large."""
 
 
 @dataclass
@@ -91,6 +100,9 @@ class Metric:
 
 METRICS = {
     "seconds": Metric("time", "ms", 1e-3),
+    "forward_seconds": Metric("fwd", "ms", 1e-3),
+    "backward_seconds": Metric("bwd", "ms", 1e-3),
+    "saved_bytes": Metric("saved", "MiB", 2**20),
     "peak_bytes": Metric("peak", "MiB", 2**20),
     "process_growth_bytes": Metric("process", "MiB", 2**20),
     "gradient_error": Metric("gradient error", "", 1),

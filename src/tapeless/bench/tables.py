@@ -17,8 +17,10 @@ def render(section: Section, rows: Sequence[Row]) -> Group:
     names = varying_parameters(rows)
     if not metrics:
         return Group(Text(f"\n{section.title}", "bold"), *map(Text, _notes(cases, names)))
-    build = _contenders_as_rows if section.contenders_as == "rows" else _contenders_as_columns
-    table = build(cases, names, metrics)
+    if section.contenders_as == "rows":
+        table = _contenders_as_rows(cases, names, metrics, section.speed_ups)
+    else:
+        table = _contenders_as_columns(cases, names, metrics)
     return Group(Text(f"\n{section.title}", "bold"), table, *map(Text, _notes(cases, names)))
 
 
@@ -33,11 +35,13 @@ def _table(labels: Sequence[str], figures: Sequence[str]) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
 
 
-def _contenders_as_rows(cases: list[list[Row]], names: list[str], metrics: list[str]) -> Table:
+def _contenders_as_rows(
+    cases: list[list[Row]], names: list[str], metrics: list[str], speed_ups: bool
+) -> Table:
     headers = ["\n".join(f"{METRICS[name].label} {METRICS[name].unit}".split()) for name in metrics]
     timed = "seconds" in metrics
     if timed:
-        headers[1:1] = ["quartiles\nms", "our time\n/ theirs"]
+        headers[1:1] = ["quartiles\nms", "theirs\n/ ours" if speed_ups else "our time\n/ theirs"]
     table = _table([*names, "contender"], headers)
     for rows in _measured(cases):
         ours = next((row.seconds for row in rows if row.contender == OURS), None)
@@ -49,7 +53,9 @@ def _contenders_as_rows(cases: list[list[Row]], names: list[str], metrics: list[
                 cells[1] = (
                     f"{_figure(time.lower_quartile * 1e3)}-{_figure(time.upper_quartile * 1e3)}"
                 )
-                cells[2] = f"{ours.median / time.median:.2f}" if ours else ""
+            if time and ours:
+                ratio = time.median / ours.median
+                cells[2] = _figure(ratio) if speed_ups else f"{1 / ratio:.2f}"
             labels = [str(row.parameters[name]) if row is rows[0] else "" for name in names]
             table.add_row(*labels, row.contender, *cells, end_section=row is rows[-1])
     return table

@@ -25,14 +25,22 @@ def time_once(step: Callable[[], object]) -> float:
     return timer() - start
 
 
-def time_interleaved(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
-    """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike."""
+def time_interleaved(
+    steps: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = 0.0
+) -> dict[str, Timing]:
+    """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike.
+
+    In each of its turns a step is called until ``turn_seconds`` have passed, and at least once.
+    """
     names = list(steps)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         # A step inherits its predecessor's caches and heap, so the order alternates.
         for name in reversed(names) if turn % 2 else names:
-            seconds[name].append(time_once(steps[name]))
+            left = turn_seconds
+            while left >= 0:
+                seconds[name].append(time_once(steps[name]))
+                left -= max(seconds[name][-1], 1e-9)
     return {name: _summarise(seconds[name]) for name in names}
 
 
