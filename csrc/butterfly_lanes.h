@@ -20,6 +20,11 @@ ALWAYS_INLINE Value partner(Value x) {
 // A stage is `own * x + other * partner(x)`, and a column's weights are those two for each bit.
 template <class Value, int stages, bool increasing>
 struct LaneStages {
+  static constexpr bool kMayBeFirst = stages == Numbers<Value>::kLaneBits && increasing;
+  static constexpr bool kMayBeLast = stages == Numbers<Value>::kLaneBits && !increasing;
+
+  Slots slots;
+
   static constexpr int bit_of(int turn) {
     return increasing ? turn : stages - 1 - turn;
   }
@@ -29,30 +34,30 @@ struct LaneStages {
     return multiply_add(weights[2 * bit + 1], partner<bit>(x), weights[2 * bit] * x);
   }
 
-  NOINLINE static void forward(Group<Value> group, Slots slots, Columns<Value> input,
-                               Columns<Value> output) {
+  template <class Input, class Output>
+  NOINLINE void forward(const Group<Value>& group, const Input& input, const Output& output) const {
     for (int64_t column = 0; column < group.columns; ++column) {
       Value weights[2 * stages];
       UNROLLED for (int index = 0; index < 2 * stages; ++index) {
         weights[index] = group.twiddles[slots.at(column, 2 * stages) + index];
       }
-      const Value* const from = input[column];
-      Value* const to = output[column];
+      const auto from = input[column];
+      const auto to = output[column];
       for_rows<2 * stages>(group, [&](int64_t row) INLINED {
-        Value x = in_register(from[row]);
+        Value x = from.load(row);
         for_constants<stages>([&](auto turn) INLINED {
           x = apply<bit_of(turn)>(weights, x);
         });
-        to[row] = x;
+        to.store(row, x);
       });
     }
   }
 
   // The levels between the stages are rebuilt in registers. The terms for `other` are taken in
   // the partner's lane, so that one shuffle of the gradient serves both results.
-  template <bool summing>
-  NOINLINE static void backward(Group<Value> group, Slots slots, Columns<Value> input,
-                                Columns<Value> gradient) {
+  template <bool summing, class Input, class Output>
+  NOINLINE void backward(const Group<Value>& group, const Input& input, const Output& gradient,
+                         const Input& result) const {
     for (int64_t column = 0; column < group.columns; ++column) {
       const int64_t slot = slots.at(column, 2 * stages);
       const Value* const weights = group.twiddles + slot;
@@ -60,19 +65,20 @@ struct LaneStages {
       for_constants<stages>([&](auto bit) INLINED {
         partners_weights[bit] = partner<bit>(weights[2 * bit + 1]);
       });
-      const Value* const from = input[column];
-      Value* const gradients = gradient[column];
+      const auto from = input[column];
+      const auto gradients = gradient[column];
+      const auto to = result[column];
       Value own_sums[stages] = {};
       Value partners_sums[stages] = {};
       for_rows<(summing ? 6 : 2) * stages>(group, [&](int64_t row) INLINED {
         Value levels[stages];
         if constexpr (summing) {
-          levels[0] = from[row];
+          levels[0] = from.load(row);
           for_constants<stages - 1>([&](auto turn) INLINED {
             levels[turn + 1] = apply<bit_of(turn)>(weights, levels[turn]);
           });
         }
-        Value g = in_register(gradients[row]);
+        Value g = gradients.load(row);
         for_constants<stages>([&](auto turns_left) INLINED {
           constexpr int turn = stages - 1 - turns_left;
           constexpr int bit = bit_of(turn);
@@ -84,7 +90,7 @@ struct LaneStages {
           g = conjugate_multiply_add(partners_weights[bit], crossed,
                                      conjugate_multiply(weights[2 * bit], g));
         });
-        gradients[row] = g;
+        to.store(row, g);
       });
       if constexpr (summing) {
         for_constants<stages>([&](auto bit) INLINED {
@@ -99,11 +105,11 @@ struct LaneStages {
 
 // Calls `body` with the `LaneStages` for a count and an order that are known only at run time.
 template <class Value, class Body>
-ALWAYS_INLINE void with_lane_stages(int stages, bool increasing, Body body) {
-  for_constants<Numbers<Value>::kLaneBits>([&](auto index) {
+ALWAYS_INLINE void with_lane_stages(int stages, bool increasing, Slots slots, Body body) {
+  for_constants<Numbers<Value>::kLaneBits>([&](auto index) INLINED {
     if (stages == index + 1) {
-      increasing ? body(LaneStages<Value, index + 1, true>{})
-                 : body(LaneStages<Value, index + 1, false>{});
+      increasing ? body(LaneStages<Value, index + 1, true>{slots})
+                 : body(LaneStages<Value, index + 1, false>{slots});
     }
   });
 }

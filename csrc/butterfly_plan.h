@@ -1,4 +1,5 @@
-// Where a butterfly's columns and packed twiddles lie. butterfly.cpp explains the terms.
+// The order of a butterfly's work, and where its columns and packed twiddles lie. butterfly.cpp
+// explains the terms.
 #pragma once
 
 #include <algorithm>
@@ -7,28 +8,6 @@
 #include "simd.h"
 
 namespace tapeless::INSTRUCTION_SET {
-
-// The stages that pair columns differing in one of `bits` bits, from `first_bit` up. The phase
-// that starts at bit zero also has the lane stages.
-struct Phase {
-  int first_bit;
-  int bits;
-
-  int64_t first_column(int64_t group) const {
-    const int64_t below = group & ((int64_t{1} << first_bit) - 1);
-    return (group - below) << bits | below;
-  }
-};
-
-// Where a group's twiddles for one pass start, and which bits of an index tell them apart.
-struct Slots {
-  int64_t first;
-  int64_t mask;
-
-  int64_t at(int64_t index, int values_each) const {
-    return first + (index & mask) * values_each;
-  }
-};
 
 ALWAYS_INLINE int64_t divide_up(int64_t size, int64_t part) {
   return (size + part - 1) / part;
@@ -39,40 +18,104 @@ ALWAYS_INLINE int64_t with_gap(int64_t index, int bit) {
   return index + (index & -(int64_t{1} << bit));
 }
 
+// The stages that pair columns differing in one of `bits` bits, from `first_bit` up. The phase
+// that starts at bit zero also has the lane stages.
+struct Phase {
+  int first_bit;
+  int bits;
+  // Where its packed twiddles start within a block's.
+  int64_t first_slot;
+
+  bool has_lanes() const {
+    return first_bit == 0;
+  }
+
+  int64_t first_column(int64_t group) const {
+    const int64_t below = group & ((int64_t{1} << first_bit) - 1);
+    return (group - below) << bits | below;
+  }
+};
+
+// Where a stage's twiddles start within a group's, and which bits of an index tell them apart.
+struct Slots {
+  int64_t first;
+  int64_t mask;
+
+  int64_t at(int64_t index, int values_each) const {
+    return first + (index & mask) * values_each;
+  }
+};
+
+// The bits of one stage or two, in order, counted from their phase's first. A missing one is
+// negative, and the lane stages have neither.
+struct Pass {
+  int bit;
+  int next_bit;
+};
+
+// A phase of one block. Its passes take up to `width` stages each.
+struct Step {
+  int64_t block;
+  Phase phase;
+  bool increasing;
+
+  int passes(int width) const {
+    return divide_up(phase.bits, width) + phase.has_lanes();
+  }
+
+  Pass pass(int index, int width) const {
+    const auto bit_at = [&](int turn) {
+      return turn < 0 || turn >= phase.bits ? -1 : increasing ? turn : phase.bits - 1 - turn;
+    };
+    const int turn = (index - (increasing && phase.has_lanes())) * width;
+    return {bit_at(turn), width == 2 ? bit_at(turn + 1) : -1};
+  }
+};
+
 struct Plan {
-  static constexpr int kMostBits = 62;
   // Longer phases mean fewer sweeps of a tile, but larger groups.
   static constexpr int kMostPhaseBits = 5;
+  static constexpr int kMostPhases = 64 / kMostPhaseBits + 1;
 
   bool tied;
+  bool starts_increasing;
   int lane_stages;
-  int column_bits;
   int64_t columns;
   int phase_count;
   // None is longer than the first.
-  Phase phases[kMostBits];
-  // The packed twiddles of a block: the lane stages', then each bit's from `bit_starts[bit]`.
-  int64_t bit_starts[kMostBits];
-  int64_t block_values;
+  Phase phases[kMostPhases];
+  int64_t block_values = 0;
 
   Plan(const ButterflyCall& call, int lane_bits)
       : tied(call.is_tied),
-        lane_stages(std::min<int>(call.stages, lane_bits)),
-        column_bits(call.stages - lane_stages),
-        columns(int64_t{1} << column_bits),
-        phase_count(std::max<int>(1, divide_up(column_bits, kMostPhaseBits))) {
+        starts_increasing(call.is_increasing),
+        lane_stages(std::min<int>(call.stages, lane_bits)) {
+    const int column_bits = call.stages - lane_stages;
+    columns = int64_t{1} << column_bits;
+    phase_count = std::max<int>(1, divide_up(column_bits, kMostPhaseBits));
     for (int index = 0, bit = 0; index < phase_count; ++index) {
-      phases[index] = {bit, static_cast<int>(divide_up(column_bits - bit, phase_count - index))};
-      bit += phases[index].bits;
-    }
-    block_values = 2 * lane_stages * (tied ? 1 : columns);
-    for (int bit = 0; bit < column_bits; ++bit) {
-      bit_starts[bit] = block_values;
-      block_values += 4 * (tied ? int64_t{1} << bit : columns / 2);
+      const int left = column_bits - bit;
+      // Four rather than three where passes take two stages each.
+      const int bits = std::max<int>(divide_up(left, phase_count - index),
+                                     std::min(call.is_complex ? 0 : 4, left));
+      phases[index] = {bit, bits, block_values};
+      block_values += owners(phases[index]) * group_values(phases[index]);
+      bit += bits;
     }
   }
 
-  int64_t groups(Phase phase) const {
+  bool is_increasing(int64_t block) const {
+    return (block % 2 == 0) == starts_increasing;
+  }
+
+  Step step(int64_t index) const {
+    const int64_t block = index / phase_count;
+    const int turn = index % phase_count;
+    const bool increasing = is_increasing(block);
+    return {block, phases[increasing ? turn : phase_count - 1 - turn], increasing};
+  }
+
+  int64_t groups(const Phase& phase) const {
     return columns >> phase.bits;
   }
 
@@ -86,17 +129,31 @@ struct Plan {
     return column + spares;
   }
 
-  // By the column within the group.
-  Slots lane_slots(int64_t group) const {
-    return tied ? Slots{0, 0} : Slots{(group << phases[0].bits) * 2 * lane_stages, -1};
+  // How many groups have twiddles of their own. If tied, the later ones repeat these.
+  int64_t owners(const Phase& phase) const {
+    return tied ? int64_t{1} << phase.first_bit : groups(phase);
   }
 
-  // By the pair within the group; `bit` counts from the phase's first.
-  Slots pair_slots(Phase phase, int64_t group, int bit) const {
-    const int pair_bits = tied ? bit : phase.bits - 1;
-    const int64_t owner = tied ? group & ((int64_t{1} << phase.first_bit) - 1) : group;
-    return {bit_starts[phase.first_bit + bit] + 4 * (owner << pair_bits),
-            (int64_t{1} << pair_bits) - 1};
+  // A group's packed twiddles are the lane stages', then each bit's.
+  int64_t group_values(const Phase& phase) const {
+    return pair_slots(phase, phase.bits).first;
+  }
+
+  int64_t group_start(int64_t block, const Phase& phase, int64_t group) const {
+    const int64_t owner = group & (owners(phase) - 1);
+    return block * block_values + phase.first_slot + owner * group_values(phase);
+  }
+
+  // By the column within the group.
+  Slots lane_slots(const Phase& phase) const {
+    return {0, tied ? 0 : (int64_t{1} << phase.bits) - 1};
+  }
+
+  // By the pair within the group.
+  Slots pair_slots(const Phase& phase, int bit) const {
+    const int64_t first = phase.has_lanes() ? 2 * lane_stages * (lane_slots(phase).mask + 1) : 0;
+    const int64_t pairs = tied ? int64_t{1} << bit : (int64_t{1} << phase.bits) / 2;
+    return {first + 4 * (tied ? pairs - 1 : bit * pairs), pairs - 1};
   }
 };
 

@@ -1,19 +1,11 @@
 // Between the caller's rows, in any format, and a tile's columns.
 #pragma once
 
-#include "butterfly_passes.h"
+#include "butterfly_columns.h"
+#include "butterfly_plan.h"
+#include "prefetch.h"
 
 namespace tapeless::INSTRUCTION_SET {
-
-struct RowArray : ButterflyRows {
-  void* data;
-};
-
-struct RowArrays {
-  RowArray input;
-  RowArray output;
-  RowArray input_gradient;
-};
 
 // Some rows of one stack.
 template <class Value>
@@ -22,13 +14,32 @@ class RowWindow {
   static constexpr int kParts = Numbers<Value>::kParts;
 
  public:
-  RowWindow(const RowArray& array, int64_t stack, int64_t first_row)
+  RowWindow(const ButterflyRows& array, void* data, int64_t stack, int64_t first_row)
       : array_(array),
+        data_(static_cast<char*>(data)),
         first_number_(first_row * array.row_step + stack * array.stack_step),
         width_(std::clamp<int64_t>(array.extent - stack * array.stack_step, 0, array.width)) {
   }
 
-  NOINLINE void read(int64_t first_column, GroupShape shape, Columns<Value> tile) const {
+  // Whether the rows fill this many columns, and need no conversion.
+  bool is_plain(int64_t columns) const {
+    const DType type = static_cast<DType>(array_.type);
+    return width_ == columns * kCount && (type == DType::float32 || type == DType::float64);
+  }
+
+  // A group's columns, of use only if the rows are plain.
+  CallerColumns<Value> columns(const Phase& phase, int64_t group) const {
+    constexpr int64_t number_bytes = sizeof(Value) / kCount;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data_) +
+                            (first_number_ + phase.first_column(group) * kCount) * number_bytes;
+    const int64_t row_bytes = array_.row_step * number_bytes;
+    const bool is_aligned = (start | row_bytes) % kCacheLine == 0;
+    return {{reinterpret_cast<char*>(start), row_bytes, array_.streamed && is_aligned},
+            int64_t{sizeof(Value)} << phase.first_bit};
+  }
+
+  NOINLINE void read(int64_t first_column, const GroupShape& shape,
+                     const Columns<Value>& tile) const {
     in_format(first_column, shape, [&](auto format, const Span& span) {
       using Format = decltype(format);
       for (int64_t row = 0; row < shape.rows; ++row) {
@@ -37,21 +48,22 @@ class RowWindow {
         int64_t column = 0;
 #pragma GCC unroll 4
         for (; column < span.whole_columns; ++column) {
-          tile[column][row] = load_value<Value, Format>(source, column * kCount);
+          tile[column].rows[row] = load_value<Value, Format>(source, column * kCount);
         }
         if (span.extra_bytes > 0) {
           char padded[kBytes<Format>] = {};
           std::memcpy(padded, source + column * kBytes<Format>, span.extra_bytes);
-          tile[column++][row] = load_value<Value, Format>(padded, 0);
+          tile[column++].rows[row] = load_value<Value, Format>(padded, 0);
         }
         for (; column < shape.columns; ++column) {
-          tile[column][row] = Value{};
+          tile[column].rows[row] = Value{};
         }
       }
     });
   }
 
-  NOINLINE void write(int64_t first_column, GroupShape shape, Columns<Value> tile) const {
+  NOINLINE void write(int64_t first_column, const GroupShape& shape,
+                      const Columns<Value>& tile) const {
     in_format(first_column, shape, [&](auto format, const Span& span) {
       using Format = decltype(format);
       for (int64_t row = 0; row < shape.rows; ++row) {
@@ -60,18 +72,18 @@ class RowWindow {
         if (kBytes<Format> == sizeof(Value) && array_.streamed &&
             reinterpret_cast<uintptr_t>(target) % kCacheLine == 0) {
           for (; column < span.whole_columns; ++column) {
-            stream_value(target + column * kBytes<Format>, tile[column][row]);
+            stream_value(target + column * kBytes<Format>, tile[column].rows[row]);
           }
         } else {
           prefetch_following(target, shape.columns * kBytes<Format>);
         }
 #pragma GCC unroll 4
         for (; column < span.whole_columns; ++column) {
-          store_value<Value, Format>(target, column * kCount, tile[column][row]);
+          store_value<Value, Format>(target, column * kCount, tile[column].rows[row]);
         }
         if (span.extra_bytes > 0) {
           char padded[kBytes<Format>];
-          store_value<Value, Format>(padded, 0, tile[column][row]);
+          store_value<Value, Format>(padded, 0, tile[column].rows[row]);
           std::memcpy(target + column * kBytes<Format>, padded, span.extra_bytes);
         }
       }
@@ -111,8 +123,8 @@ class RowWindow {
       const int64_t skipped = std::min(first_column * kCount, width_);
       const int64_t numbers = std::min(width_ - skipped, shape.columns * kCount);
       body(format,
-           Span{static_cast<char*>(array_.data) + (first_number_ + skipped) * number_bytes,
-                array_.row_step * number_bytes, numbers / kCount, numbers % kCount * number_bytes});
+           Span{data_ + (first_number_ + skipped) * number_bytes, array_.row_step * number_bytes,
+                numbers / kCount, numbers % kCount * number_bytes});
     };
     if constexpr (std::is_same_v<typename Numbers<Value>::Format, Float64>) {
       run(Float64{});
@@ -125,7 +137,8 @@ class RowWindow {
     }
   }
 
-  const RowArray& array_;
+  const ButterflyRows& array_;
+  char* data_;
   int64_t first_number_;
   int64_t width_;
 };

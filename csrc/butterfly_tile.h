@@ -1,241 +1,244 @@
 // Taking one tile of rows through a butterfly, forward or backward.
 #pragma once
 
-#include "butterfly_lanes.h"
+#include "butterfly_group.h"
 #include "butterfly_rows.h"
+#include "butterfly_twiddles.h"
+#include "parallel.h"
 
 namespace tapeless::INSTRUCTION_SET {
 
-// A thread's memory.
 template <class Value>
 struct Workspace {
   // The most rows in a tile, and the distance between its columns.
   int64_t pitch;
   int64_t tile_values;
+  // One tile, or for the twiddles' gradient one before each step and one after the last.
+  Value* tiles;
+  // Whether the twiddles are packed, and their sums unpacked, a group at a time.
+  bool packs_groups;
+  // The threads that share out the groups. Each has its own of what follows, `worker_values` on.
+  int64_t workers;
+  int64_t worker_values;
+  Value* levels;
   Value* twiddles;
   Value* sums;
-  // Forward has one tile. Backward has the gradient's, then one for the input of each phase.
-  Value* tiles;
-  // The levels within one group.
-  Value* levels;
 };
 
 template <class Value>
 class TileRun {
  public:
-  TileRun(const ButterflyCall& call, const RowArrays& arrays, const Plan& plan,
+  TileRun(const ButterflyCall& call, const ButterflyAddresses& addresses, const Plan& plan,
           const Workspace<Value>& space, int64_t stack, int64_t first_row, int64_t rows)
       : call_(call),
-        arrays_(arrays),
+        addresses_(addresses),
         plan_(plan),
         space_(space),
         stack_(stack),
-        first_row_(first_row),
         rows_(rows),
-        steps_(call.blocks * plan.phase_count) {
-    for (const RowArray* array : {&arrays.output, &arrays.input_gradient}) {
-      if (array->data != nullptr && !array->streamed) {
-        ahead_.add(window(*array, first_row).bytes({plan.columns, rows}));
-      }
+        last_step_(call.blocks * plan.phase_count - 1),
+        input_(call.input, addresses.input, stack, first_row),
+        output_(call.output, addresses.output, stack, first_row),
+        result_(call.input_gradient, addresses.input_gradient, stack, first_row),
+        adds_result_(stack > 0 && call.input_gradient.stack_step == 0) {
+    const auto is_direct = [&](const RowWindow<Value>& window) {
+      return kReachesCaller<Value> && plan.columns > 1 && window.is_plain(plan.columns);
+    };
+    direct_output_ = is_direct(output_);
+    direct_input_ =
+        is_direct(input_) && !(call.wants_input_gradient && (adds_result_ || !is_direct(result_)));
+    if (space.packs_groups) {
+      return;
+    }
+    if (!call.output.streamed) {
+      ahead_.add(output_.bytes({plan.columns, rows}));
+    }
+    if (call.wants_input_gradient && !call.input_gradient.streamed) {
+      ahead_.add(result_.bytes({plan.columns, rows}));
     }
     if (const int64_t later = std::min(rows, call.rows - first_row - rows); later > 0) {
-      ahead_.add(window(arrays.input, first_row + rows).bytes({plan.columns, later}));
+      const RowWindow<Value> next(call.input, addresses.input, stack, first_row + rows);
+      ahead_.add(next.bytes({plan.columns, later}));
     }
   }
 
-  void forward() const {
-    for (int64_t index = 0; index < steps_; ++index) {
-      const Step step = step_at(index);
-      for_groups(step, index == 0 ? &arrays_.input : nullptr,
-                 index == steps_ - 1 ? &arrays_.output : nullptr, 0, [&](int64_t group) {
-                   const Columns<Value> state = columns(0, step.phase, group);
-                   advance(step, group, state, state);
-                 });
-    }
-  }
-
-  template <bool summing>
-  void backward() const {
-    if constexpr (summing) {
-      keep_phase_inputs();
-    }
-    for (int64_t index = steps_ - 1; index >= 0; --index) {
-      const Step step = step_at(index);
-      const bool wanted = index == 0 && call_.wants_input_gradient;
-      for_groups(step, index == steps_ - 1 ? &arrays_.output : nullptr,
-                 wanted ? &arrays_.input_gradient : nullptr, 0, [&](int64_t group) {
-                   retreat<summing>(step, group,
-                                    columns(summing ? index + 1 : 0, step.phase, group),
-                                    columns(0, step.phase, group));
-                 });
+  void run() const {
+    if (call_.wants_twiddle_gradient) {
+      for (int64_t index = 0; index < last_step_; ++index) {
+        advance(index, index, index + 1);
+      }
+      backward<true>();
+    } else if (call_.wants_input_gradient) {
+      backward<false>();
+    } else {
+      for (int64_t index = 0; index <= last_step_; ++index) {
+        advance(index, 0, 0);
+      }
     }
   }
 
  private:
-  // A phase of one block.
-  struct Step {
-    Phase phase;
-    bool increasing;
-    int64_t first_slot;
-
-    bool has_lanes() const {
-      return phase.first_bit == 0;
-    }
-    int passes() const {
-      return phase.bits + has_lanes();
-    }
-    // Negative for the lane stages.
-    int bit_of(int pass) const {
-      return increasing ? pass - has_lanes() : phase.bits - 1 - pass;
-    }
+  // Some of the caller's rows, if not null, and the tile that they are copied to or from.
+  struct Copy {
+    const RowWindow<Value>* window;
+    int64_t tile;
   };
 
-  Step step_at(int64_t index) const {
-    const int64_t block = index / plan_.phase_count;
-    const int turn = index % plan_.phase_count;
-    const bool increasing = (block % 2 == 0) == (call_.is_increasing != 0);
-    return {plan_.phases[increasing ? turn : plan_.phase_count - 1 - turn], increasing,
-            block * plan_.block_values};
+  void advance(int64_t index, int64_t input_tile, int64_t output_tile) const {
+    const Step step = plan_.step(index);
+    const bool is_first = index == 0;
+    const bool is_last = index == last_step_;
+    const Copy source{is_first && !direct_input_ ? &input_ : nullptr, input_tile};
+    const Copy target{is_last && !direct_output_ ? &output_ : nullptr, output_tile};
+    for_groups<false>(step, source, target, [&](const GroupRun<Value>& run, int64_t group) {
+      const auto from = input_.columns(step.phase, group);
+      const auto to = output_.columns(step.phase, group);
+      run.advance(
+          {columns(input_tile, step.phase, group), is_first && direct_input_ ? &from : nullptr},
+          {columns(output_tile, step.phase, group), is_last && direct_output_ ? &to : nullptr});
+    });
   }
 
-  GroupShape shape_of(Phase phase) const {
+  template <bool summing>
+  void backward() const {
+    if (summing && last_step_ == 0 && !direct_input_) {
+      read({&input_, 0}, 0);
+    }
+    for (int64_t index = last_step_; index >= 0; --index) {
+      const Step step = plan_.step(index);
+      const int64_t input_tile = summing ? index : 0;
+      const int64_t output_tile = summing ? index + 1 : 0;
+      const bool is_first = index == 0;
+      const bool is_last = index == last_step_;
+      const bool writes = is_first && call_.wants_input_gradient;
+      const Copy source{is_last && !direct_output_ ? &output_ : nullptr, output_tile};
+      const Copy target{writes && !direct_input_ ? &result_ : nullptr, input_tile};
+      for_groups<summing>(step, source, target, [&](const GroupRun<Value>& run, int64_t group) {
+        const Columns<Value> input = columns(input_tile, step.phase, group);
+        const auto x = input_.columns(step.phase, group);
+        const auto gradient = output_.columns(step.phase, group);
+        const auto result = writes ? result_.columns(step.phase, group)
+                                   : CallerColumns<Value>::discarding_into(input);
+        run.template retreat<summing>({input, is_first && direct_input_ ? &x : nullptr},
+                                      {columns(output_tile, step.phase, group),
+                                       is_last && direct_output_ ? &gradient : nullptr},
+                                      &result);
+      });
+    }
+  }
+
+  GroupShape shape_of(const Phase& phase) const {
     return {int64_t{1} << phase.bits, rows_};
   }
 
-  Group<Value> group_of(const Step& step) const {
-    Value* const sums = space_.sums == nullptr ? nullptr : space_.sums + step.first_slot;
-    return {shape_of(step.phase), space_.twiddles + step.first_slot, sums, &ahead_};
-  }
-
-  Columns<Value> columns(int64_t tile, Phase phase, int64_t group) const {
+  Columns<Value> columns(int64_t tile, const Phase& phase, int64_t group) const {
     Value* const start = space_.tiles + tile * space_.tile_values;
     return {start + plan_.place(phase.first_column(group)) * space_.pitch,
             plan_.place(int64_t{1} << phase.first_bit) * space_.pitch};
   }
 
-  Columns<Value> level(int index, Phase phase) const {
-    return {space_.levels + (index * space_.pitch << phase.bits), space_.pitch};
-  }
-
-  RowWindow<Value> window(const RowArray& array, int64_t first_row) const {
-    return {array, stack_, first_row};
-  }
-
   // `run` is a group of the first phase, whose columns are neighbours.
-  void read(const RowArray& source, int64_t tile, int64_t run) const {
-    const Phase phase = plan_.phases[0];
-    window(source, first_row_).read(run << phase.bits, shape_of(phase), columns(tile, phase, run));
+  void read(const Copy& source, int64_t run) const {
+    const Phase& phase = plan_.phases[0];
+    source.window->read(run << phase.bits, shape_of(phase), columns(source.tile, phase, run));
   }
 
-  void write(const RowArray& target, int64_t tile, int64_t run) const {
-    const Phase phase = plan_.phases[0];
+  void write(const Copy& target, int64_t run, int64_t worker) const {
+    const Phase& phase = plan_.phases[0];
     const GroupShape shape = shape_of(phase);
-    const Columns<Value> result = columns(tile, phase, run);
-    if (stack_ > 0 && target.stack_step == 0) {
-      const Columns<Value> earlier = level(0, phase);
-      window(target, first_row_).read(run << phase.bits, shape, earlier);
+    const Columns<Value> values = columns(target.tile, phase, run);
+    if (target.window == &result_ && adds_result_) {
+      const Columns<Value> earlier{space_.levels + worker * space_.worker_values, rows_};
+      result_.read(run << phase.bits, shape, earlier);
       for (int64_t column = 0; column < shape.columns; ++column) {
         for (int64_t row = 0; row < shape.rows; ++row) {
-          result[column][row] = result[column][row] + earlier[column][row];
+          values[column].store(row, values[column].load(row) + earlier[column].load(row));
         }
       }
     }
-    window(target, first_row_).write(run << phase.bits, shape, result);
+    target.window->write(run << phase.bits, shape, values);
   }
 
-  // Calls `body` for each group, after filling `tile` from `source` and before copying it to
-  // `target`; either may be null. The first phase copies each group while it is in cache.
+  // Calls `body(index, worker)` for each group of a phase, and returns when all are done.
   template <class Body>
-  void for_groups(const Step& step, const RowArray* source, const RowArray* target, int64_t tile,
-                  Body body) const {
-    const int64_t runs_apart = step.has_lanes() ? 0 : plan_.groups(plan_.phases[0]);
-    for (int64_t run = 0; source != nullptr && run < runs_apart; ++run) {
-      read(*source, tile, run);
-    }
-    for (int64_t group = 0; group < plan_.groups(step.phase); ++group) {
-      if (source != nullptr && step.has_lanes()) {
-        read(*source, tile, group);
+  void share_out(const Phase& phase, Body body) const {
+    const int64_t count = plan_.groups(phase);
+    const int64_t workers = space_.workers;
+    parallel_for(workers, workers, [&](int64_t worker) {
+      const int64_t end = count * (worker + 1) / workers;
+      for (int64_t index = count * worker / workers; index < end; ++index) {
+        body(index, worker);
       }
-      body(group);
-      if (target != nullptr && step.has_lanes()) {
-        write(*target, tile, group);
+      if (workers > 1) {
+        finish_streaming();
       }
-    }
-    for (int64_t run = 0; target != nullptr && run < runs_apart; ++run) {
-      write(*target, tile, run);
-    }
-  }
-
-  void keep_phase_inputs() const {
-    if (steps_ == 1) {
-      read(arrays_.input, 1, 0);
-    }
-    for (int64_t index = 0; index < steps_ - 1; ++index) {
-      const Step step = step_at(index);
-      for_groups(step, index == 0 ? &arrays_.input : nullptr, nullptr, 1, [&](int64_t group) {
-        advance(step, group, columns(index + 1, step.phase, group),
-                columns(index + 2, step.phase, group));
-      });
-    }
-  }
-
-  void forward_pass(const Step& step, int64_t group, int bit, Columns<Value> input,
-                    Columns<Value> output) const {
-    if (bit >= 0) {
-      forward_pairs(group_of(step), bit, plan_.pair_slots(step.phase, group, bit), input, output);
-      return;
-    }
-    with_lane_stages<Value>(plan_.lane_stages, step.increasing, [&](auto stages) {
-      stages.forward(group_of(step), plan_.lane_slots(group), input, output);
     });
   }
 
-  // Takes a group through a phase. Complex stages go singly: arithmetic is their limit already.
-  void advance(const Step& step, int64_t group, Columns<Value> input, Columns<Value> output) const {
-    for (int pass = 0; pass < step.passes(); ++pass, input = output) {
-      const int bit = step.bit_of(pass);
-      const int next_bit = pass + 1 < step.passes() ? step.bit_of(pass + 1) : -1;
-      if (bit < 0 || next_bit < 0 || Numbers<Value>::kParts == 2) {
-        forward_pass(step, group, bit, input, output);
-      } else if constexpr (Numbers<Value>::kParts == 1) {
-        forward_quads(group_of(step), bit, next_bit, plan_.pair_slots(step.phase, group, bit),
-                      plan_.pair_slots(step.phase, group, next_bit), input, output);
-        ++pass;
+  // Calls `body` for each group, between the two copies. The first phase copies each group while
+  // it is in cache.
+  template <bool summing, class Body>
+  void for_groups(const Step& step, const Copy& source, const Copy& target, Body body) const {
+    const bool is_apart = !step.phase.has_lanes();
+    if (source.window != nullptr && is_apart) {
+      share_out(plan_.phases[0], [&](int64_t run, int64_t) {
+        read(source, run);
+      });
+    }
+    share_out(step.phase, [&](int64_t group, int64_t worker) {
+      if (source.window != nullptr && !is_apart) {
+        read(source, group);
       }
+      run_group<summing>(step, group, worker, body);
+      if (target.window != nullptr && !is_apart) {
+        write(target, group, worker);
+      }
+    });
+    if (target.window != nullptr && is_apart) {
+      share_out(plan_.phases[0], [&](int64_t run, int64_t worker) {
+        write(target, run, worker);
+      });
     }
   }
 
-  // Rebuilds a group's levels from the phase's input, then takes its gradient back through them.
-  template <bool summing>
-  void retreat(const Step& step, int64_t group, Columns<Value> input,
-               Columns<Value> gradient) const {
-    const auto input_of = [&](int pass) {
-      return summing && pass > 0 ? level(pass - 1, step.phase) : input;
-    };
-    for (int pass = 0; summing && pass < step.passes() - 1; ++pass) {
-      forward_pass(step, group, step.bit_of(pass), input_of(pass), input_of(pass + 1));
-    }
-    for (int pass = step.passes() - 1; pass >= 0; --pass) {
-      if (const int bit = step.bit_of(pass); bit >= 0) {
-        backward_pairs<summing>(group_of(step), bit, plan_.pair_slots(step.phase, group, bit),
-                                input_of(pass), gradient);
-        continue;
+  template <bool summing, class Body>
+  void run_group(const Step& step, int64_t index, int64_t worker, const Body& body) const {
+    const int64_t own = worker * space_.worker_values;
+    const int64_t start =
+        space_.packs_groups ? own : plan_.group_start(step.block, step.phase, index);
+    const Group<Value> group{shape_of(step.phase), space_.twiddles + start,
+                             summing ? space_.sums + start : nullptr, &ahead_};
+    const GroupTwiddles<Value> twiddles{call_, plan_, stack_ * call_.blocks + step.block,
+                                        step.phase, index};
+    if (space_.packs_groups) {
+      twiddles.pack(addresses_.twiddle, space_.twiddles + start);
+      if constexpr (summing) {
+        clear(group.sums, plan_.group_values(step.phase));
       }
-      with_lane_stages<Value>(plan_.lane_stages, step.increasing, [&](auto stages) {
-        stages.template backward<summing>(group_of(step), plan_.lane_slots(group), input_of(pass),
-                                          gradient);
-      });
+    }
+    body(GroupRun<Value>(plan_, step, group, space_.levels + own), index);
+    if (summing && space_.packs_groups) {
+      twiddles.unpack(group.sums, 1, 0, addresses_.twiddle_gradient);
     }
   }
 
   const ButterflyCall& call_;
-  const RowArrays& arrays_;
+  const ButterflyAddresses& addresses_;
   const Plan& plan_;
   const Workspace<Value>& space_;
   int64_t stack_;
-  int64_t first_row_;
   int64_t rows_;
-  int64_t steps_;
+  int64_t last_step_;
+  RowWindow<Value> input_;
+  // The output, or in backward its gradient.
+  RowWindow<Value> output_;
+  // The input's gradient.
+  RowWindow<Value> result_;
+  bool adds_result_;
+  // Whether the first pass, and the last, use the caller's rows without a copy.
+  bool direct_input_;
+  bool direct_output_;
+  // Empty when threads share the tile, so that they only read it.
   mutable Prefetcher ahead_;
 };
 

@@ -27,7 +27,7 @@ struct LaneMatrices {
   }
 };
 
-// One stage of one block.
+// One stage's twiddles for one group.
 template <class Value>
 class StageTwiddles {
   using Scalar = typename Numbers<Value>::Scalar;
@@ -36,10 +36,16 @@ class StageTwiddles {
   static constexpr int kColumnScalars = kMatrixScalars * kCount / 2;
 
  public:
-  // `block` counts through all the stacks, and `stage` from the smallest stride.
-  StageTwiddles(const ButterflyCall& call, const Plan& plan, int64_t block, int stage)
-      : plan_(plan), stage_(stage), pairs_(int64_t{1} << (call.stages - 1)) {
-    const bool increasing = (block % call.blocks % 2 == 0) == (call.is_increasing != 0);
+  // `bit` counts from the phase's first, and is negative for a lane stage.
+  ALWAYS_INLINE StageTwiddles(const ButterflyCall& call, const Plan& plan, int64_t block,
+                              const Phase& phase, int64_t group, int bit)
+      : plan_(plan),
+        phase_(phase),
+        group_(group),
+        bit_(bit),
+        pairs_(int64_t{1} << (call.stages - 1)) {
+    const int stage = plan.lane_stages + phase.first_bit + bit;
+    const bool increasing = plan.is_increasing(block % call.blocks);
     const int64_t turn = increasing ? stage : call.stages - 1 - stage;
     matrices_ = plan.tied ? int64_t{1} << stage : pairs_;
     const int64_t first_matrix = plan.tied ? block * (2 * pairs_ - 1) + matrices_ - 1
@@ -47,7 +53,7 @@ class StageTwiddles {
     first_scalar_ = first_matrix * kMatrixScalars;
   }
 
-  NOINLINE void pack(const void* twiddle, Value* packed) const {
+  ALWAYS_INLINE void pack(const void* twiddle, Value* packed) const {
     const Scalar* source = static_cast<const Scalar*>(twiddle) + first_scalar_;
     Scalar repeated[kColumnScalars];
     if (is_short()) {
@@ -56,13 +62,13 @@ class StageTwiddles {
       }
       source = repeated;
     }
-    for_lane_slots([=](auto bit, int64_t slot, int64_t index) {
+    for_lane_slots([=](auto bit, int64_t slot, int64_t index) INLINED {
       const Value first = load_value<Value>(source, index);
       const Value second = load_value<Value>(source, index + kCount);
       packed[slot] = shuffle<LaneWeights<bit, 0>>(first, second);
       packed[slot + 1] = shuffle<LaneWeights<bit, 1>>(first, second);
     });
-    for_pair_slots([=](int64_t slot, int64_t index) {
+    for_pair_slots([=](int64_t slot, int64_t index) INLINED {
       Value x[4];
       UNROLLED for (int part = 0; part < 4; ++part) {
         x[part] = load_value<Value>(source, index + part * kCount);
@@ -78,9 +84,8 @@ class StageTwiddles {
     });
   }
 
-  // Writes the total of `count` packed gradients, `step` apart, adding them in order.
-  NOINLINE void unpack(const Value* sums, int64_t count, int64_t step, void* gradient) const {
-    const auto total = [=](int64_t slot) {
+  ALWAYS_INLINE void unpack(const Value* sums, int64_t count, int64_t step, void* gradient) const {
+    const auto total = [=](int64_t slot) INLINED {
       Value sum = sums[slot];
       for (int64_t index = 1; index < count; ++index) {
         sum = sum + sums[slot + index * step];
@@ -90,15 +95,15 @@ class StageTwiddles {
     Scalar* const result = static_cast<Scalar*>(gradient) + first_scalar_;
     Scalar repeated[kColumnScalars];
     Scalar* const target = is_short() ? repeated : result;
-    for_lane_slots([=](auto bit, int64_t slot, int64_t index) {
+    for_lane_slots([=](auto bit, int64_t slot, int64_t index) INLINED {
       const Value own = total(slot);
       const Value other = total(slot + 1);
       store_value(target, index, shuffle<LaneMatrices<bit, 0>>(own, other));
       store_value(target, index + kCount, shuffle<LaneMatrices<bit, 1>>(own, other));
     });
-    for_pair_slots([=](int64_t slot, int64_t index) {
+    for_pair_slots([=](int64_t slot, int64_t index) INLINED {
       const Value x[] = {total(slot), total(slot + 1), total(slot + 2), total(slot + 3)};
-      for_constants<2>([&](auto half) {
+      for_constants<2>([&](auto half) INLINED {
         const Value from_low = shuffle<Interleave<half>>(x[0], x[2]);
         const Value from_high = shuffle<Interleave<half>>(x[1], x[3]);
         const int64_t start = index + 2 * half * kCount;
@@ -125,39 +130,66 @@ class StageTwiddles {
   // Each does nothing for a stage of the other kind.
   template <class Body>
   ALWAYS_INLINE void for_lane_slots(Body body) const {
-    const int64_t columns = plan_.tied ? 1 : plan_.columns;
-    const int values_each = 2 * plan_.lane_stages;
-    for_constants<Numbers<Value>::kLaneBits>([&](auto bit) {
-      for (int64_t column = 0; stage_ == bit && column < columns; ++column) {
-        body(bit, column * values_each + 2 * bit, 2 * column * kCount);
+    const int64_t columns = plan_.lane_slots(phase_).mask + 1;
+    const int64_t first_column = group_ << phase_.bits;
+    const int stages = plan_.lane_stages;
+    for_constants<Numbers<Value>::kLaneBits>([&](auto bit) INLINED {
+      for (int64_t column = 0; bit_ < 0 && bit_ + stages == bit && column < columns; ++column) {
+        body(bit, 2 * (column * stages + bit), 2 * (first_column + column) * kCount);
       }
     });
   }
 
   template <class Body>
   ALWAYS_INLINE void for_pair_slots(Body body) const {
-    for (int index = 0; index < plan_.phase_count; ++index) {
-      const Phase phase = plan_.phases[index];
-      const int bit = stage_ - plan_.lane_stages - phase.first_bit;
-      if (bit < 0 || bit >= phase.bits) {
-        continue;
-      }
-      const int64_t groups = plan_.tied ? int64_t{1} << phase.first_bit : plan_.groups(phase);
-      for (int64_t group = 0; group < groups; ++group) {
-        const Slots slots = plan_.pair_slots(phase, group, bit);
-        const int64_t first_pair = Phase{phase.first_bit, phase.bits - 1}.first_column(group);
-        for (int64_t pair = 0; pair <= slots.mask; ++pair) {
-          body(slots.at(pair, 4), 4 * kCount * (first_pair + (pair << phase.first_bit)));
-        }
-      }
+    if (bit_ < 0) {
+      return;
+    }
+    const Slots slots = plan_.pair_slots(phase_, bit_);
+    const int first_bit = phase_.first_bit;
+    const int64_t first_pair = Phase{first_bit, phase_.bits - 1, 0}.first_column(group_);
+    for (int64_t pair = 0; pair <= slots.mask; ++pair) {
+      body(slots.first + 4 * pair, 4 * kCount * (first_pair + (pair << first_bit)));
     }
   }
 
   const Plan& plan_;
-  int stage_;
+  const Phase& phase_;
+  int64_t group_;
+  int bit_;
   int64_t pairs_;
   int64_t matrices_;
   int64_t first_scalar_;
+};
+
+// The twiddles of one group. `block` counts through all the stacks.
+template <class Value>
+struct GroupTwiddles {
+  const ButterflyCall& call;
+  const Plan& plan;
+  int64_t block;
+  const Phase& phase;
+  int64_t group;
+
+  NOINLINE void pack(const void* twiddle, Value* packed) const {
+    for_stages([&](const StageTwiddles<Value>& stage) INLINED {
+      stage.pack(twiddle, packed);
+    });
+  }
+
+  // Writes the total of `count` packed gradients, `step` apart, adding them in order.
+  NOINLINE void unpack(const Value* sums, int64_t count, int64_t step, void* gradient) const {
+    for_stages([&](const StageTwiddles<Value>& stage) INLINED {
+      stage.unpack(sums, count, step, gradient);
+    });
+  }
+
+  template <class Body>
+  ALWAYS_INLINE void for_stages(Body body) const {
+    for (int bit = phase.has_lanes() ? -plan.lane_stages : 0; bit < phase.bits; ++bit) {
+      body(StageTwiddles<Value>(call, plan, block, phase, group, bit));
+    }
+  }
 };
 
 }  // namespace tapeless::INSTRUCTION_SET

@@ -88,6 +88,11 @@ ALWAYS_INLINE Complex<Vector> shuffle(Complex<Vector> a, Complex<Vector> b) {
   return {shuffle<Pattern>(a.real, b.real), shuffle<Pattern>(a.imaginary, b.imaginary)};
 }
 
+template <class Value>
+ALWAYS_INLINE void clear(Value* values, int64_t count) {
+  std::memset(static_cast<void*>(values), 0, count * sizeof(Value));
+}
+
 // Loads a value once. Left alone, GCC loads it again for each use, and loads become the limit.
 template <class Vector>
 ALWAYS_INLINE Vector in_register(Vector x) {

@@ -9,6 +9,7 @@ constexpr int64_t kCacheLine = 64;
 
 // The address is an integer because a prefetch may go past an array, where a pointer may not.
 ALWAYS_INLINE void prefetch(uintptr_t address, int64_t bytes) {
+#pragma GCC unroll 4
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
   }
@@ -28,12 +29,13 @@ class Prefetcher {
     arrays_[array_count_++] = rows;
   }
 
-  template <int lines>
-  ALWAYS_INLINE void fetch() {
-    if (next_ < end_ || start_next_row()) {
-      prefetch(next_, lines * kCacheLine);
-      next_ += lines * kCacheLine;
+  // The start of the next `bytes` to fetch, or when all have been, `idle`: some memory in cache.
+  ALWAYS_INLINE uintptr_t take(int64_t bytes, const void* idle) {
+    if (next_ >= end_ && !start_next_row()) {
+      return reinterpret_cast<uintptr_t>(idle);
     }
+    next_ += bytes;
+    return next_ - bytes;
   }
 
  private:

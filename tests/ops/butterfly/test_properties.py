@@ -17,6 +17,7 @@ from butterflies import (
     layer_by_definition,
     random,
     random_twiddle,
+    results,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -155,6 +156,30 @@ def test_results_written_past_the_cache(kernel, monkeypatch, dtype, width, featu
         (random_twiddle(256, stacks=2, dtype=dtype), random(40, width, dtype=dtype)),
         TOLERANCES[dtype],
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("blocks", "increasing"), [(1, True), (1, False), (2, False)])
+@pytest.mark.parametrize("rows", [pytest.param(17, id="groups"), pytest.param(53, id="rows")])
+def test_both_ways_of_sharing_the_work(
+    kernel, threads, monkeypatch, dtype, blocks, increasing, rows
+):
+    monkeypatch.setattr(native, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(native, "_described", native._described.__wrapped__)
+    threads(3)
+    function = functools.partial(butterfly, increasing_stride=increasing)
+    twiddle = random_twiddle(2048, stacks=2, blocks=blocks, dtype=dtype)
+    x, gradient = random(rows, 1, 2048, dtype=dtype), random(rows, 2, 2048, dtype=dtype).detach()
+    reference = functools.partial(by_definition, increasing_stride=increasing)
+    y, *gradients = assert_same_function(
+        function, reference, (twiddle, x), TOLERANCES[dtype], gradient
+    )
+    for arguments, expected in zip(
+        [(twiddle, x.detach()), (twiddle.detach(), x)], gradients, strict=True
+    ):
+        assert_near(results(function, arguments, gradient), [y, expected], 0)
+    in_place = x.detach().repeat(1, 2, 1)
+    assert_near([function(twiddle.detach(), in_place, out=in_place)], [y], 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
