@@ -11,6 +11,7 @@ from tapeless.backends import library
 from tapeless.errors import BackendError
 
 BACKENDS = ("reference", "native", "triton")
+_CPU = torch.device("cpu")
 
 
 class _Request(threading.local):
@@ -60,7 +61,8 @@ def obstacle(name: str, device: torch.device) -> str | None:
     if name == "triton":
         return "this release has no Triton kernels"
     if name == "native":
-        if device.type != "cpu":
+        # Reading the type builds a string, which a small operator's call would notice.
+        if device != _CPU and device.type != "cpu":
             return f"the native kernels run on the CPU, not on {device.type}"
         loaded = library.load()
         if isinstance(loaded, library.Unavailable):

@@ -29,7 +29,7 @@ def forward(twiddle: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
     twiddle = _computable(twiddle)
     x, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
     addresses = (twiddle.data_ptr(), 0, x.data_ptr(), address_to_fill(out), 0)
-    _run(addresses, layout, x.dtype, steps, layout.output_features, (False, False))
+    _run(twiddle, addresses, layout, x.dtype, steps, layout.output_features, (False, False))
 
 
 def backward(
@@ -40,11 +40,10 @@ def backward(
     computable = _computable(twiddle)
     readable, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
     gradient, (gradient_step, _) = _readable(gradient, layout.rows, 1, layout.output_features)
-    twiddle_gradient = torch.empty_like(computable) if wanted[0] else None
+    twiddle_gradient = computable.new_empty(twiddle.shape) if wanted[0] else None
     input_gradient = None
     if wanted[1]:
-        dtype = _input_gradient_type(layout, x.dtype)
-        input_gradient = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+        input_gradient = (computable if _sums_stacks(layout) else x).new_empty(x.shape)
     addresses = (
         computable.data_ptr(),
         0 if twiddle_gradient is None else twiddle_gradient.data_ptr(),
@@ -52,7 +51,7 @@ def backward(
         gradient.data_ptr(),
         0 if input_gradient is None else address_to_fill(input_gradient),
     )
-    _run(addresses, layout, x.dtype, steps, gradient_step, wanted)
+    _run(computable, addresses, layout, x.dtype, steps, gradient_step, wanted)
     return _as(twiddle_gradient, twiddle.dtype), _as(input_gradient, x.dtype)
 
 
@@ -77,15 +76,16 @@ def _readable(tensor: Tensor, rows: int, stacks: int, width: int) -> tuple[Tenso
     return tensor, (tensor.stride(0), tensor.stride(1))
 
 
-def _input_gradient_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
-    """A sum over stacks is kept in full precision until it is complete."""
-    return dtype if layout.input_stacks == layout.stacks else COMPUTE_TYPES[dtype]
+def _sums_stacks(layout: Layout) -> bool:
+    """Then the input's gradient is kept in full precision until it is complete."""
+    return layout.input_stacks != layout.stacks
 
 
-def _run(addresses: tuple[int, ...], *description: object) -> None:
+def _run(twiddle: Tensor, addresses: tuple[int, ...], *description: object) -> None:
     loaded = library.require()
-    call, scratch_bytes = _described(loaded.level, torch.get_num_threads(), *description)
-    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu")
+    call, scratch_size = _described(loaded.level, torch.get_num_threads(), *description)
+    # Every allocation is a `new_empty`: after a kernel, each other path into torch is out of cache.
+    scratch = twiddle.new_empty((scratch_size,))
     packed = _ADDRESSES.pack(*addresses, address_to_fill(scratch))
     loaded.functions.tapeless_butterfly(loaded.level, call, packed)
 
@@ -101,7 +101,7 @@ def _described(
     output_step: int,
     wanted: tuple[bool, bool],
 ) -> tuple[bytes, int]:
-    """The kernel's call, and the size of the scratch memory that it needs."""
+    """The kernel's call, and how many numbers of the compute type it needs for scratch."""
 
     def code(dtype: torch.dtype) -> int:
         return library.DTYPE_CODES[dtype.to_real()]
@@ -114,13 +114,15 @@ def _described(
         return code(dtype), row_step, stack_step, width, (layout.stacks - 1) * stack_step + width
 
     size, width, features = layout.size, layout.input_width, layout.output_features
-    inputs, gradient_type = layout.input_stacks * width, _input_gradient_type(layout, dtype)
+    inputs, compute_type = layout.input_stacks * width, COMPUTE_TYPES[dtype]
+    gradient_type = compute_type if _sums_stacks(layout) else dtype
     output_is_streamed = not any(wanted) and is_streamed(dtype, features)
     call = _CALL.pack(
-        *(code(COMPUTE_TYPES[dtype]), dtype.is_complex, layout.tied, layout.increasing, *wanted),
+        *(code(compute_type), dtype.is_complex, layout.tied, layout.increasing, *wanted),
         *(layout.stacks, layout.blocks, layout.stages, layout.rows, threads),
         *(*like_input(dtype, *input_steps), False),
         *(code(dtype), output_step, size, size, features, output_is_streamed),
         *(*like_input(gradient_type, inputs, width), is_streamed(gradient_type, inputs)),
     )
-    return call, library.require().functions.tapeless_butterfly_scratch_bytes(level, call)
+    scratch_bytes = library.require().functions.tapeless_butterfly_scratch_bytes(level, call)
+    return call, -(-scratch_bytes // compute_type.itemsize)
