@@ -56,7 +56,10 @@ def test_the_arithmetic_limit_does_the_work_asked_of_it(needs_native, monkeypatc
     assert 10**7 <= counts[-1] < 10**7 + counts[0]
 
 
-def test_a_quick_step_is_repeated_within_its_turn(monkeypatch):
+def test_a_quick_step_is_repeated_within_its_turn_which_counts_once(monkeypatch):
     monkeypatch.setattr(timing, "time_once", lambda step: step())
-    timings = timing.time_interleaved({"quick": lambda: 0.3, "slow": lambda: 5.0}, 2, 1.0)
-    assert (timings["quick"].runs, timings["slow"].runs) == (8, 2)
+    # One quiet turn, then two in which the machine is half as fast.
+    quick, slow = iter([0.15] * 7 + [0.3] * 8), iter([2.0, 4.0, 4.0])
+    timings = timing.time_interleaved({"quick": quick.__next__, "slow": slow.__next__}, 3, 1.0)
+    assert [(each.median, each.runs) for each in timings.values()] == [(0.3, 3), (4.0, 3)]
+    assert list(quick) == []

@@ -14,23 +14,19 @@ def both_passes(
     forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Tensor, comparable: bool
 ) -> Trial:
     """Its results are the output and the leaves' gradients, with complex ones as pairs of reals."""
-    seconds: list[tuple[float, float]] = []
+    shares: list[float] = []
 
     def step() -> list[Tensor]:
         start = time.perf_counter()
         y = forward()
         middle = time.perf_counter()
         gradients = torch.autograd.grad(y, leaves, gradient)
-        seconds.append((middle - start, time.perf_counter() - middle))
+        shares.append((middle - start) / (time.perf_counter() - start))
         return [torch.view_as_real(each) if each.is_complex() else each for each in (y, *gradients)]
 
-    def medians() -> dict[str, float]:
+    def forward_share() -> float:
         # Left out: the steps that compile, measure the peak and count what is saved.
-        forwards, backwards = zip(*seconds[3:], strict=True)
-        return {
-            "forward_seconds": statistics.median(forwards),
-            "backward_seconds": statistics.median(backwards),
-        }
+        return statistics.median(shares[3:])
 
     step()
-    return Trial(step, comparable=comparable, passes=medians)
+    return Trial(step, comparable=comparable, forward_share=forward_share)

@@ -40,7 +40,10 @@ def run_case(section: str, case: Case) -> list[Row]:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
             for name, timing in time_interleaved(steps, case.rounds, case.turn_seconds).items():
                 rows[name].seconds = timing
-                rows[name].metrics.update(trials[name].passes())
+                if (forward_share := trials[name].forward_share) is not None:
+                    forward = forward_share() * timing.median
+                    rows[name].metrics["forward_seconds"] = forward
+                    rows[name].metrics["backward_seconds"] = timing.median - forward
     return list(rows.values())
 
 

@@ -27,8 +27,8 @@ class Trial:
     """False for a baseline that computes another function."""
     has_memory: bool = True
     """False for a limit of the machine, whose time alone means something."""
-    passes: Callable[[], dict[str, float]] = dict
-    """The times of forward and backward apart, read after the timed steps."""
+    forward_share: Callable[[], float] | None = None
+    """The part of a step's time that forward takes, read after the timed steps."""
 
 
 @dataclass(frozen=True)

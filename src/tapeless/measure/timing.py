@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Timing:
-    """The median and quartiles of ``runs`` calls, in seconds."""
+    """The median and quartiles of ``runs`` turns, in seconds."""
 
     median: float
     lower_quartile: float
@@ -31,17 +31,23 @@ def time_interleaved(
     """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike.
 
     In each of its turns a step is called until ``turn_seconds`` have passed, and at least once.
+    A turn counts once, by its median, or a quick step's many calls in quiet turns would flatter it.
     """
     names = list(steps)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         # A step inherits its predecessor's caches and heap, so the order alternates.
         for name in reversed(names) if turn % 2 else names:
-            left = turn_seconds
-            while left >= 0:
-                seconds[name].append(time_once(steps[name]))
-                left -= max(seconds[name][-1], 1e-9)
+            seconds[name].append(_time_turn(steps[name], turn_seconds))
     return {name: _summarise(seconds[name]) for name in names}
+
+
+def _time_turn(step: Callable[[], object], left: float) -> float:
+    calls: list[float] = []
+    while left >= 0:
+        calls.append(time_once(step))
+        left -= max(calls[-1], 1e-9)
+    return float(np.median(calls))
 
 
 def _summarise(seconds: list[float]) -> Timing:
