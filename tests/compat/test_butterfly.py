@@ -144,3 +144,10 @@ def test_a_complex_multiply_in_a_full_graph():
     compiled = torch.compile(butterfly_mult_inplace, fullgraph=True, backend="aot_eager")
     arguments = random(2, 7, 2, 2, 2), random(3, 8, 2)
     assert_same_function(compiled, functools.partial(as_in_2019, increasing=True), arguments, 1e-12)
+
+
+def test_a_complex_layer_takes_what_autocast_hands_it():
+    layer, x = Butterfly(8, 8, complex=True), torch.randn(3, 8, 2).bfloat16()
+    with torch.autocast("cpu"):
+        y = layer(x)
+    assert torch.equal(y, layer(x.float()))

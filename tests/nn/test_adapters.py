@@ -138,6 +138,39 @@ def test_what_cannot_be_adapted_or_merged():
         merge_butterfly_adapters(two_blocks())
 
 
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda layer: layer.register_forward_hook(lambda module, inputs, y: 2 * y),
+        lambda layer: setattr(layer, "forward", torch.sin),
+        nn.utils.spectral_norm,
+    ],
+)
+def test_a_layer_that_does_more_than_its_weight_says_is_not_merged(alter):
+    model = two_blocks()
+    alter(model[1].q)
+    add_butterfly_adapters(model, "q")
+    with pytest.raises(TypeError, match="might not reproduce"):
+        merge_butterfly_adapters(model)
+    assert isinstance(model[0].q, ButterflyAdapter)
+
+
+def test_a_parametrized_weight_is_merged():
+    model = nn.ModuleDict({"q": nn.utils.parametrizations.weight_norm(nn.Linear(6, 4))})
+    add_butterfly_adapters(model, "q")
+    x = torch.randn(3, 6)
+    assert_close(turn(model).q.merge()(x), model.q(x))
+
+
+@pytest.mark.parametrize("names", [["head"], ["head", "twin"], ["shared"]])
+def test_tied_weights_are_refused(names):
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("head", "twin", "shared")})
+    model.twin.weight, model["alias"] = model.head.weight, model.shared
+    with pytest.raises(ValueError, match=r"is tied to \w+\.weight"):
+        add_butterfly_adapters(model, names, freeze=False)
+    assert all(each.requires_grad for each in model.parameters())
+
+
 def test_a_merged_gpt2_saves_and_loads_as_an_ordinary_one(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=50, n_embd=24, n_layer=2, n_head=2)

@@ -89,3 +89,10 @@ def test_they_train_and_stay_linear(make):
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_precision_modules_take_real_input():
+    x = torch.randn(3, 8).half()
+    assert_near([transforms.fft(8).half()(x)], [torch.fft.fft(x.double())], 2e-3)
+    assert_near([transforms.circulant(torch.eye(8)[1]).half()(x)], [x.roll(1, -1)], 4e-3)

@@ -13,7 +13,7 @@ from tapeless.nn import twiddles
 from tapeless.nn.butterfly import require_features
 from tapeless.ops.butterfly import binding, reference
 from tapeless.ops.butterfly.layout import layout_of
-from tapeless.ops.butterfly.op import butterfly, check_arguments, require_dense
+from tapeless.ops.butterfly.op import butterfly, check_arguments, is_autocasting, require_dense
 
 __all__ = [
     "Butterfly",
@@ -202,6 +202,8 @@ def _as_complex(name: str, pairs: Tensor) -> Tensor:
             f"A complex {name} must be floating-point with a last axis of 2, but got {pairs.dtype} "
             f"of shape {tuple(pairs.shape)}."
         )
+    if pairs.dtype == torch.bfloat16 and is_autocasting(pairs.device.type):
+        pairs = pairs.float()
     twiddles.weight_dtype(pairs.dtype, complex=True)
     if torch.compiler.is_compiling() or not pairs.is_contiguous() or pairs.storage_offset() % 2:
         pairs = pairs.clone(memory_format=torch.contiguous_format)

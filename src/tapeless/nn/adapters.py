@@ -41,7 +41,8 @@ class ButterflyAdapter(nn.Module):
     def weight(self) -> Tensor:
         """The layer's weight with the rotation applied, computed anew and differentiable.
 
-        Some parents, such as ``MultiheadAttention``, read this instead of calling the layer.
+        Some parents, such as ``MultiheadAttention``, read this instead of calling the layer. To
+        change the weight, write to ``linear.weight``.
         """
         weight = self.rotation.inverse(_weight_by_rows(self.linear))
         return weight.T.contiguous() if _is_conv1d(self.linear) else weight
@@ -54,16 +55,12 @@ class ButterflyAdapter(nn.Module):
     @torch.no_grad()
     def merge(self) -> nn.Module:
         """A new, frozen ``Linear`` that computes the same; a ``Conv1D`` if that was adapted."""
+        _require_plain_forward(self.linear)
         merged: Any
         if _is_conv1d(self.linear):
             merged = copy.deepcopy(self.linear)
-        elif type(self.linear).forward is nn.Linear.forward:
-            merged = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
         else:
-            raise TypeError(
-                f"{type(self.linear).__name__} has its own forward, which a rotated weight might "
-                "not reproduce. Keep the adapter, or rebuild the layer from its weight and bias."
-            )
+            merged = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
         merged.weight = nn.Parameter(self.weight, requires_grad=False)
         if self.bias is not None:
             merged.bias = nn.Parameter(self.bias.clone(), requires_grad=False)
@@ -93,6 +90,7 @@ def add_butterfly_adapters(
         chosen |= found
     for name, layer in chosen.items():
         _weight_by_rows(layer, name)
+    _require_untied(model, chosen)
 
     adapters = {layer: ButterflyAdapter(layer, blocks=blocks) for layer in chosen.values()}
     for name in chosen:
@@ -126,6 +124,32 @@ def _outside_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str
         if child is not None and not isinstance(module, ButterflyAdapter):
             yield prefix + name, child
             yield from _outside_adapters(child, f"{prefix}{name}.")
+
+
+def _require_untied(model: nn.Module, chosen: dict[str, nn.Module]) -> None:
+    """Freezing a tied weight would freeze its other use, and tying it again would undo a merge."""
+    owners = {parameter: name for name in chosen for parameter in chosen[name].parameters()}
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if (name := owners.get(parameter)) is None:
+            continue
+        if not any(chosen[each] is chosen[name] and path.startswith(f"{each}.") for each in chosen):
+            raise ValueError(
+                f"{name} is tied to {path}, and an adapter would part them. Leave it out, or give "
+                "it its own copy of the weights; in transformers, also set "
+                "tie_word_embeddings=False in the config."
+            )
+
+
+def _require_plain_forward(layer: nn.Module) -> None:
+    is_own = "forward" in vars(layer) or not (
+        _is_conv1d(layer) or type(layer).forward is nn.Linear.forward
+    )
+    if is_own or layer._forward_hooks or layer._forward_pre_hooks:
+        raise TypeError(
+            f"The adapted {type(layer).__name__} has {'its own forward' if is_own else 'hooks'}, "
+            "which a rotated weight might not reproduce. Keep the adapter, or first make its "
+            "`linear` a plain layer."
+        )
 
 
 def _is_conv1d(layer: object) -> bool:

@@ -1,8 +1,13 @@
 """How a call reaches a kernel. No one binding of an operator serves all that torch can do to it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+from tapeless.errors import TapelessError
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 
@@ -13,6 +18,20 @@ def is_transformed() -> bool:
     They need the reference's plain torch: a registered operator would give them zero tangents.
     """
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def refusing_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For a registered operator, which a traced program calls without asking ``is_transformed``."""
+
+    def guarded(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            raise TapelessError(
+                "An exported or traced tapeless operator has no forward-mode derivative. "
+                "Differentiate the original module, or use reverse mode."
+            )
+        return kernel(*arguments)
+
+    return guarded
 
 
 def is_batched(gradient: Tensor) -> bool:

@@ -35,7 +35,10 @@ class Transform(ComplexModule):
             return torch.complex(*self.forward(torch.stack((x.real, x.imag))))
         operand = x
         if twiddle.is_complex() and x.is_floating_point():
-            operand = x.to(torch.promote_types(x.dtype, torch.complex64))
+            is_alike = x.dtype == twiddle.dtype.to_real()
+            operand = x.to(
+                twiddle.dtype if is_alike else torch.promote_types(x.dtype, torch.cfloat)
+            )
         check_arguments(twiddle, operand)
         y = binding.multiply(twiddle, operand, False, self.features)
         if self.order is not None:

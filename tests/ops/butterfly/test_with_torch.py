@@ -228,3 +228,14 @@ def test_a_forked_loader_worker(backend):
         timeout=60,
     )
     assert_near(list(loader), expected, 0)
+
+
+def test_an_exported_program_has_reverse_mode_and_refuses_forward_mode():
+    layer, x = tapeless.nn.Butterfly(8, 8).requires_grad_(False), torch.randn(2, 8)
+    exported = torch.export.export(layer, (x,)).module()
+    jacobians = [torch.autograd.functional.jacobian(each, x) for each in (exported, layer)]
+    assert torch.equal(*jacobians)
+    with pytest.raises(tapeless.TapelessError, match="no forward-mode derivative"):
+        torch.func.jacfwd(exported)(x)
+    with forward_ad.dual_level(), pytest.raises(tapeless.TapelessError, match="original module"):
+        exported(forward_ad.make_dual(x, x))

@@ -111,7 +111,7 @@ def _fake_backward(twiddle: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ..
 
 _OPTIONS = "bool increasing, SymInt? features, str? backend"
 torch.library.define("tapeless::butterfly", f"(Tensor twiddle, Tensor x, {_OPTIONS}) -> Tensor")
-torch.library.impl("tapeless::butterfly", "default", _forward)
+torch.library.impl("tapeless::butterfly", "default", routing.refusing_tangents(_forward))
 torch.library.register_fake("tapeless::butterfly", _fake_forward)
 torch.library.register_autograd("tapeless::butterfly", _differentiate, setup_context=_keep)
 torch.library.define(
@@ -119,5 +119,7 @@ torch.library.define(
     f"(Tensor twiddle, Tensor x, Tensor gradient, {_OPTIONS}, bool for_twiddle, bool for_input) "
     "-> (Tensor, Tensor)",
 )
-torch.library.impl("tapeless::butterfly_backward", "default", _backward_operator)
+torch.library.impl(
+    "tapeless::butterfly_backward", "default", routing.refusing_tangents(_backward_operator)
+)
 torch.library.register_fake("tapeless::butterfly_backward", _fake_backward)

@@ -36,7 +36,7 @@ def butterfly(
 def check_arguments(twiddle: Tensor, x: Tensor) -> None:
     require_dense("twiddle", twiddle)
     require_dense("input", x)
-    if twiddle.dtype != x.dtype and not _is_autocasting(x.device.type):
+    if twiddle.dtype != x.dtype and not is_autocasting(x.device.type):
         raise dtype_error(twiddle, x)
 
 
@@ -48,7 +48,7 @@ def require_dense(name: str, tensor: Tensor) -> None:
         raise TypeError(f"The {name} is a {kind} tensor; convert it to a dense one.")
 
 
-def _is_autocasting(device_type: str) -> bool:
+def is_autocasting(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
