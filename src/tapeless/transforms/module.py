@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from tapeless.nn.butterfly import identity_like, require_features
 from tapeless.nn.complex_module import ComplexModule
 from tapeless.ops.butterfly import binding
+from tapeless.ops.butterfly.layout import COMPUTE_TYPES
 from tapeless.ops.butterfly.op import check_arguments
 
 
@@ -42,7 +43,9 @@ class Transform(ComplexModule):
         check_arguments(twiddle, operand)
         y = binding.multiply(twiddle, operand, False, self.features)
         if self.order is not None:
-            y = y.index_select(-1, self.order)
+            # On this axis gather is twice as fast as index_select, but it has no complex32.
+            wide = y.to(COMPUTE_TYPES[y.dtype])
+            y = wide.gather(-1, self.order.expand(y.shape)).to(y.dtype)
         return y.real.to(x.dtype).contiguous() if self.real else y
 
     def to_dense(self) -> Tensor:
