@@ -36,10 +36,8 @@ class Transform(ComplexModule):
             return torch.complex(*self.forward(torch.stack((x.real, x.imag))))
         operand = x
         if twiddle.is_complex() and x.is_floating_point():
-            is_alike = x.dtype == twiddle.dtype.to_real()
-            operand = x.to(
-                twiddle.dtype if is_alike else torch.promote_types(x.dtype, torch.cfloat)
-            )
+            is_half = x.dtype == torch.float16 and twiddle.dtype == torch.complex32
+            operand = x.to(twiddle.dtype if is_half else torch.promote_types(x.dtype, torch.cfloat))
         check_arguments(twiddle, operand)
         y = binding.multiply(twiddle, operand, False, self.features)
         if self.order is not None:
