@@ -107,14 +107,14 @@ class ByRows {
   }
 
   void run(const ButterflyAddresses& addresses, Value* memory) const {
-    parallel_for(shares_, shares_, [&](int64_t share) {
+    parallel_for(shares_, [&](int64_t share) {
       for (int64_t stack = 0; stack < call_.stacks; ++stack) {
         run_stack(addresses, share, stack, memory + share * share_values_);
       }
       finish_streaming();
     });
     if (summing_) {
-      parallel_for(shares_, shares_, [&](int64_t share) {
+      parallel_for(shares_, [&](int64_t share) {
         for (int64_t block = 0; block < call_.stacks * call_.blocks; ++block) {
           for_owners(block, share, shares_, [&](const GroupTwiddles<Value>& group, int64_t start) {
             group.unpack(memory + block * plan_.block_values + start, shares_, share_values_,

@@ -164,7 +164,7 @@ class TileRun {
   void share_out(const Phase& phase, Body body) const {
     const int64_t count = plan_.groups(phase);
     const int64_t workers = space_.workers;
-    parallel_for(workers, workers, [&](int64_t worker) {
+    parallel_for(workers, [&](int64_t worker) {
       const int64_t end = count * (worker + 1) / workers;
       for (int64_t index = count * worker / workers; index < end; ++index) {
         body(index, worker);

@@ -77,7 +77,7 @@ struct ButterflyAddresses {
   void* scratch;
 };
 
-// Kernels return false for a combination of types that they were not built for.
+// `stream` returns false for a combination of types that it was not built for.
 #define DECLARE_KERNELS(instruction_set)                                          \
   namespace instruction_set {                                                     \
   bool stream(StreamCall& call);                                                  \

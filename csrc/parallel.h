@@ -20,15 +20,15 @@ using RangeBody = void (*)(void* context, int64_t begin, int64_t end);
 // asked for when there are fewer grains, and one when no runtime was given.
 void parallel_ranges(int64_t size, int64_t grain, int threads, RangeBody body, void* context);
 
-// Calls `body(index)` for each index below `count`.
+// Calls `body(index)` for each index below `count`, on up to as many threads.
 template <class Body>
-void parallel_for(int64_t count, int threads, Body body) {
+void parallel_for(int count, Body body) {
   const RangeBody run_range = [](void* context, int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       (*static_cast<Body*>(context))(index);
     }
   };
-  parallel_ranges(count, 1, threads, run_range, &body);
+  parallel_ranges(count, 1, count, run_range, &body);
 }
 
 }  // namespace tapeless

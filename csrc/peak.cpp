@@ -9,7 +9,7 @@ namespace tapeless::INSTRUCTION_SET {
 int64_t spin_multiply_adds(int64_t rounds, int threads) {
   // Enough independent chains to fill every pipeline, and few enough to stay in registers.
   constexpr int kChains = kVectorBytes == 64 ? 24 : 12;
-  parallel_for(threads, threads, [rounds](int64_t) {
+  parallel_for(threads, [rounds](int64_t) {
     volatile float unknown = 0.5f;
     const Floats half = Floats{} + unknown;
     Floats chains[kChains];

@@ -106,7 +106,7 @@ class Butterfly(nn.Module):
         self.complex, self.tied_weight = complex, tied_weight
         self.increasing_stride, self.ortho_init = increasing_stride, ortho_init
 
-        shape = (self.nstack, *((size - 1,) if tied_weight else (stages, size // 2)), 2, 2)
+        shape = (self.nstack, *twiddles.block_shape(stages, tied_weight))
         twiddle = torch.empty(shape, device=device, dtype=twiddles.weight_dtype(dtype, complex))
         twiddles.initialise(twiddle, "ortho" if ortho_init else "randn")
         self.twiddle = nn.Parameter(_as_real(twiddle).clone())

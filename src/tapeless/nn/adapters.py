@@ -96,10 +96,9 @@ def add_butterfly_adapters(
     for name in chosen:
         model.set_submodule(name, adapters[chosen[name]])
     if freeze:
-        rotations = (
-            each.rotation for each in model.modules() if isinstance(each, ButterflyAdapter)
-        )
-        angles = {rotation.angles for rotation in rotations}
+        angles = {
+            each.rotation.angles for each in model.modules() if isinstance(each, ButterflyAdapter)
+        }
         for parameter in model.parameters():
             if parameter not in angles:
                 parameter.requires_grad_(False)

@@ -47,9 +47,8 @@ class Butterfly(ComplexModule):
 
         dtype = twiddles.weight_dtype(dtype, complex)
         stages = twiddles.stage_count(self.in_features)
-        size = 2**stages
-        block = (size - 1,) if tied else (stages, size // 2)
-        shape = (-(-self.out_features // size), self.blocks, *block, 2, 2)
+        stacks = -(-self.out_features // 2**stages)
+        shape = (stacks, self.blocks, *twiddles.block_shape(stages, tied))
         self.twiddle = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
         self.register_parameter(

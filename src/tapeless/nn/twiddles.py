@@ -29,6 +29,10 @@ def stage_count(features: int) -> int:
     return (features - 1).bit_length()
 
 
+def block_shape(stages: int, tied: bool) -> tuple[int, ...]:
+    return (2**stages - 1, 2, 2) if tied else (stages, 2**stages // 2, 2, 2)
+
+
 def weight_dtype(dtype: torch.dtype | None, complex: bool) -> torch.dtype:
     dtype = dtype or torch.get_default_dtype()
     if dtype not in COMPUTE_TYPES:

@@ -14,6 +14,11 @@ def address_to_fill(tensor: Tensor) -> int:
     return address
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a flag, and not its memory, makes the tensor conjugated, negated or zero."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
 def resolved(tensor: Tensor) -> Tensor:
     """``tensor``, or a copy if its memory does not hold its values as they stand."""
     if tensor._is_zerotensor():

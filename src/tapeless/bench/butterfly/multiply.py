@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tapeless.bench import limits
 from tapeless.bench.butterfly import loops
 from tapeless.bench.passes import both_passes
-from tapeless.bench.schema import OURS, Case, Plot, Section, Trial
+from tapeless.bench.schema import OURS, Case, Parameters, Plot, Section, Trial
 from tapeless.nn import Butterfly
 
 SHAPES = ((4096, 10), (4096, 256), (1024, 256), (1024, 2048))
@@ -58,7 +58,7 @@ def multiply_adds(n: int, batch: int, complex: bool) -> int:
 
 
 def _case(
-    parameters: dict[str, str | int],
+    parameters: Parameters,
     n: int,
     batch: int,
     complex: bool,

@@ -8,7 +8,7 @@ from torch import Tensor
 from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.butterfly import native, reference
-from tapeless.ops.butterfly.layout import Layout, layout_of
+from tapeless.ops.butterfly.layout import layout_of
 
 KERNELS = {"reference": reference, "native": native}
 
@@ -37,10 +37,16 @@ def _forward(
     return out
 
 
-def _backward_layout(
-    twiddle: Tensor, x: Tensor, gradient: Tensor, increasing: bool, features: int | None
-) -> Layout:
-    """Checked again, since assigning to ``.data`` can change a saved tensor's shape."""
+def _backward(
+    twiddle: Tensor,
+    x: Tensor,
+    gradient: Tensor,
+    increasing: bool,
+    features: int | None,
+    backend: str | None,
+    *wanted: bool,
+) -> tuple[Tensor | None, ...]:
+    # Checked again, since assigning to `.data` can change a saved tensor's shape.
     concrete = type(x) is Tensor and not torch.compiler.is_compiling()
     layout = layout_of(twiddle, x, increasing, features, concrete)
     found = (tuple(gradient.shape), gradient.dtype, gradient.device)
@@ -49,7 +55,9 @@ def _backward_layout(
             f"The butterfly's output is {expected}, but its gradient is {found}. Leave the twiddle "
             "and the input unchanged until backward."
         )
-    return layout
+    kernel = KERNELS[selection.resolve(backend, x.device)]
+    gradients: tuple[Tensor | None, ...] = kernel.backward(twiddle, x, gradient, layout, wanted)
+    return gradients
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -66,9 +74,12 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     elif routing.is_traced(twiddle, x, gradient):
         found = torch.ops.tapeless.butterfly_backward(twiddle, x, gradient, *ctx.options, *wanted)
         return found[0] if wanted[0] else None, found[1] if wanted[1] else None, None, None, None
-    layout = _backward_layout(twiddle, x, gradient, increasing, features)
-    kernel = KERNELS[selection.resolve(backend, x.device)]
-    return *kernel.backward(twiddle, x, gradient, layout, wanted), None, None, None
+    return (
+        *_backward(twiddle, x, gradient, increasing, features, backend, *wanted),
+        None,
+        None,
+        None,
+    )
 
 
 class _Multiply(torch.autograd.Function):
@@ -80,19 +91,9 @@ class _Multiply(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-def _backward_operator(
-    twiddle: Tensor,
-    x: Tensor,
-    gradient: Tensor,
-    increasing: bool,
-    features: int | None,
-    backend: str | None,
-    *wanted: bool,
-) -> tuple[Tensor, ...]:
+def _backward_operator(twiddle: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
     """A gradient that is not wanted is empty."""
-    layout = _backward_layout(twiddle, x, gradient, increasing, features)
-    kernel = KERNELS[selection.resolve(backend, x.device)]
-    found = kernel.backward(twiddle, x, gradient, layout, wanted)
+    found = _backward(twiddle, x, *others)
     return tuple(x.new_empty(0) if each is None else each for each in found)
 
 

@@ -77,7 +77,7 @@ def _multiply_into(out: Tensor, twiddle: Tensor, x: Tensor, increasing: bool) ->
 def _is_directly_writable(out: Tensor, twiddle: Tensor, x: Tensor) -> bool:
     if routing.is_transformed() or routing.is_traced(out, twiddle, x):
         return False
-    if not out.is_contiguous() or out.is_conj() or out.is_neg() or out._is_zerotensor():
+    if not out.is_contiguous() or memory.is_lazy(out):
         return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         return False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from tapeless.ops.memory import is_lazy
 from tapeless.ops.stream import native, reference
 from tapeless.ops.stream.reference import flatten
 
@@ -88,7 +89,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+        and not (tensor.is_nested or is_lazy(tensor))
     )
 
 
