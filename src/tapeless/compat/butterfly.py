@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.nn import twiddles
-from tapeless.nn.butterfly import require_features
+from tapeless.nn.arguments import positive, require_features
+from tapeless.ops.arguments import is_autocasting, require_dense
 from tapeless.ops.butterfly import binding, reference
 from tapeless.ops.butterfly.layout import layout_of
-from tapeless.ops.butterfly.op import butterfly, check_arguments, is_autocasting, require_dense
+from tapeless.ops.butterfly.op import butterfly, check_arguments
 
 __all__ = [
     "Butterfly",
@@ -98,8 +99,8 @@ class Butterfly(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_size = twiddles.positive("in_size", in_size)
-        self.out_size = twiddles.positive("out_size", out_size)
+        self.in_size = positive("in_size", in_size)
+        self.out_size = positive("out_size", out_size)
         stages = twiddles.stage_count(self.in_size)
         self.in_size_extended = size = 2**stages
         self.nstack = -(-self.out_size // size)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.nn import twiddles
+from tapeless.nn.arguments import positive, require_choice, require_features
 from tapeless.nn.complex_module import ComplexModule
 from tapeless.ops.butterfly import binding
-from tapeless.ops.butterfly.op import check_arguments, require_dense
+from tapeless.ops.butterfly.op import check_arguments
 
 
 class Butterfly(ComplexModule):
@@ -39,10 +40,10 @@ class Butterfly(ComplexModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = twiddles.positive("in_features", in_features)
-        self.out_features = twiddles.positive("out_features", out_features)
-        self.blocks = twiddles.positive("blocks", blocks)
-        twiddles.require_choice("init", init, twiddles.INITS)
+        self.in_features = positive("in_features", in_features)
+        self.out_features = positive("out_features", out_features)
+        self.blocks = positive("blocks", blocks)
+        require_choice("init", init, twiddles.INITS)
         self.tied, self.increasing_stride, self.init = bool(tied), bool(increasing_stride), init
 
         dtype = twiddles.weight_dtype(dtype, complex)
@@ -80,12 +81,6 @@ class Butterfly(ComplexModule):
             f"bias={self.bias is not None}, complex={self.twiddle.is_complex()}, tied={self.tied}, "
             f"increasing_stride={self.increasing_stride}, blocks={self.blocks}"
         )
-
-
-def require_features(x: Tensor, features: int) -> None:
-    require_dense("input", x)
-    if x.dim() == 0 or x.shape[-1] != features:
-        raise ValueError(f"The input must have shape (..., {features}), but got {tuple(x.shape)}.")
 
 
 def identity_like(tensor: Tensor, size: int) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.nn import twiddles
-from tapeless.nn.butterfly import identity_like, require_features
+from tapeless.nn.arguments import positive, require_choice, require_features
+from tapeless.nn.butterfly import identity_like
 from tapeless.ops.butterfly import binding
 from tapeless.ops.butterfly.layout import COMPUTE_TYPES
 
@@ -29,9 +30,9 @@ class OrthogonalButterfly(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.features = twiddles.positive("features", features)
-        self.blocks = twiddles.positive("blocks", blocks)
-        twiddles.require_choice("init", init, ("ortho", "identity"))
+        self.features = positive("features", features)
+        self.blocks = positive("blocks", blocks)
+        require_choice("init", init, ("ortho", "identity"))
         self.init = init
         dtype = twiddles.weight_dtype(dtype, complex=False)
         if dtype.is_complex:

@@ -1,7 +1,6 @@
 """Sizes and initial values of twiddles."""
 
 import math
-import operator
 
 import torch
 from torch import Tensor
@@ -9,19 +8,6 @@ from torch import Tensor
 from tapeless.ops.butterfly.layout import COMPUTE_TYPES
 
 INITS = ("ortho", "randn", "identity")
-
-
-def positive(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, but got {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value}.")
-    return operator.index(value)
-
-
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
 
 
 def stage_count(features: int) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tapeless.nn import twiddles
+from tapeless.nn.arguments import positive, require_choice
 from tapeless.transforms.module import Transform
 
 _Device = torch.device | str | None
@@ -37,7 +38,7 @@ def hadamard(
     n: int, *, normalized: bool = False, device: _Device = None, dtype: torch.dtype | None = None
 ) -> Transform:
     """A module that starts as ``scipy.linalg.hadamard(n)``, over ``sqrt(n)`` if ``normalized``."""
-    n = twiddles.positive("n", n)
+    n = positive("n", n)
     stages = twiddles.stage_count(n)
     if n != 2**stages:
         raise ValueError(f"n must be a power of two, but got {n}; pad the input to {2**stages}.")
@@ -74,8 +75,8 @@ def circulant(
 def _fourier(
     n: int, inverse: bool, norm: str, device: _Device, dtype: torch.dtype | None
 ) -> Transform:
-    n = twiddles.positive("n", n)
-    twiddles.require_choice("norm", norm, tuple(_NORM_POWERS))
+    n = positive("n", n)
+    require_choice("norm", norm, tuple(_NORM_POWERS))
     power = 1 - _NORM_POWERS[norm] if inverse else _NORM_POWERS[norm]
     stages = twiddles.stage_count(n)
     order = None

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from tapeless.nn.butterfly import identity_like, require_features
+from tapeless.nn.arguments import require_features
+from tapeless.nn.butterfly import identity_like
 from tapeless.nn.complex_module import ComplexModule
 from tapeless.ops.butterfly import binding
 from tapeless.ops.butterfly.layout import COMPUTE_TYPES

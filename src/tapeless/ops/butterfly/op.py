@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tapeless.backends import selection
 from tapeless.ops import memory, routing
+from tapeless.ops.arguments import is_autocasting, require_dense
 from tapeless.ops.butterfly import binding
 from tapeless.ops.butterfly.layout import dtype_error, layout_of
 
@@ -38,18 +39,6 @@ def check_arguments(twiddle: Tensor, x: Tensor) -> None:
     require_dense("input", x)
     if twiddle.dtype != x.dtype and not is_autocasting(x.device.type):
         raise dtype_error(twiddle, x)
-
-
-def require_dense(name: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"The {name} must be a tensor, not {type(tensor).__name__}.")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"The {name} is a {kind} tensor; convert it to a dense one.")
-
-
-def is_autocasting(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _multiply_into(out: Tensor, twiddle: Tensor, x: Tensor, increasing: bool) -> Tensor:

@@ -1,0 +1,16 @@
+"""What every operator asks of its arguments."""
+
+import torch
+from torch import Tensor
+
+
+def require_dense(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"The {name} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"The {name} is a {kind} tensor; convert it to a dense one.")
+
+
+def is_autocasting(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
