@@ -28,15 +28,15 @@ if(TAPELESS_SANITIZE)
   # The AVX-512 kernels keep their widths but use older instructions, so that any machine runs them.
   add_compile_definitions(EMULATE_AVX512)
 else()
-  # It unrolls what matters itself; -O3 doubles the build time and is no faster.
-  set_source_files_properties(csrc/butterfly.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  # They unroll what matters themselves; -O3 doubles the build time and is no faster.
+  set_source_files_properties(csrc/butterfly.cpp csrc/tdp.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 add_library(tapeless_native MODULE csrc/dispatch.cpp csrc/parallel.cpp)
 set_target_properties(tapeless_native PROPERTIES PREFIX "lib" SUFFIX ".so")
 
 function(add_kernels instruction_set)
-  add_library(${instruction_set} OBJECT csrc/butterfly.cpp csrc/peak.cpp csrc/stream.cpp)
+  add_library(${instruction_set} OBJECT csrc/butterfly.cpp csrc/peak.cpp csrc/stream.cpp csrc/tdp.cpp)
   target_compile_definitions(${instruction_set} PRIVATE INSTRUCTION_SET=${instruction_set})
   target_compile_options(${instruction_set} PRIVATE ${ARGN})
   target_link_libraries(tapeless_native PRIVATE ${instruction_set})

@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 2;
+  return 3;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -63,6 +63,11 @@ EXPORT void tapeless_butterfly(int level, const tapeless::ButterflyCall* call,
                                      const tapeless::ButterflyAddresses&) =
       KERNELS_BY_LEVEL(butterfly);
   kernels[level](*call, *addresses);
+}
+
+EXPORT void tapeless_tdp(int level, const tapeless::TdpCall* call) {
+  static constexpr void (*kernels[])(const tapeless::TdpCall&) = KERNELS_BY_LEVEL(tdp);
+  kernels[level](*call);
 }
 
 EXPORT int64_t tapeless_spin_multiply_adds(int level, int64_t rounds, int threads) {

@@ -77,6 +77,35 @@ struct ButterflyAddresses {
   void* scratch;
 };
 
+struct TdpCall {
+  int64_t is_backward;
+  // Either all three are float64, or none is.
+  int64_t parameter_type;
+  int64_t row_type;
+  int64_t gradient_type;
+  int64_t size;
+  int64_t count;
+  // From one row to the next; zero for the gradient of a sum.
+  int64_t row_step;
+  // Added to the weight, to give the slope.
+  int64_t slope_offset;
+  // Whether the parameters' gradients are added to, rather than overwritten.
+  int64_t accumulates;
+  // Whether backward leaves the result in place of its gradient, which saves a forward call.
+  int64_t refills;
+  int64_t threads;
+  // param0, param1, weight and bias.
+  const void* parameters[4];
+  // Float64 beside float64 parameters, and otherwise float32.
+  const void* times;
+  // Forward writes the result here; backward reads the result's gradient.
+  void* rows;
+  // Null where not wanted, as `time_sums` is.
+  void* gradients[4];
+  // Each thread adds to `count` of these, whose sum over the threads is the times' gradient.
+  double* time_sums;
+};
+
 // `stream` returns false for a combination of types that it was not built for.
 #define DECLARE_KERNELS(instruction_set)                                          \
   namespace instruction_set {                                                     \
@@ -84,6 +113,7 @@ struct ButterflyAddresses {
   uint32_t digest_samples(const SampledArray* arrays, int count);                 \
   int64_t butterfly_scratch_bytes(const ButterflyCall& call);                     \
   void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses); \
+  void tdp(const TdpCall& call);                                                  \
   int64_t spin_multiply_adds(int64_t rounds, int threads);                        \
   }
 

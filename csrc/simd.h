@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -89,6 +90,30 @@ template <class Vector>
 ALWAYS_INLINE Vector not_a_number() {
   return Vector{} + __builtin_nanf("");
 }
+
+template <class Vector>
+ALWAYS_INLINE Vector broadcast(std::decay_t<decltype(Vector{}[0])> x) {
+  // Subtracting zero changes no number, so it compiles to nothing; adding it would change -0.
+  return x - Vector{};
+}
+
+// A NaN stays one.
+template <class Vector>
+ALWAYS_INLINE Vector clamp(Vector x, Vector lowest, Vector highest) {
+  x = lowest > x ? lowest : x;
+  return highest < x ? highest : x;
+}
+
+// GCC would compare and blend. These instructions return their second operand if either is NaN.
+#if defined(__AVX512F__)
+ALWAYS_INLINE Floats clamp(Floats x, Floats lowest, Floats highest) {
+  return _mm512_maskz_min_ps(0xffff, highest, _mm512_maskz_max_ps(0xffff, lowest, x));
+}
+#elif defined(__AVX2__)
+ALWAYS_INLINE Floats clamp(Floats x, Floats lowest, Floats highest) {
+  return _mm256_min_ps(highest, _mm256_max_ps(lowest, x));
+}
+#endif
 
 // The largest power of two that is at most |x|; zero for subnormal numbers.
 template <class Vector>

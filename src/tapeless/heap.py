@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-# glibc maps anything larger afresh, whatever its settings.
+# glibc maps anything this large afresh, whatever its settings.
 LARGEST_REUSED_BLOCK = 32 * 2**20
 
 _M_TRIM_THRESHOLD = -1

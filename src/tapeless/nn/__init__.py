@@ -4,12 +4,22 @@ from tapeless.nn.adapters import ButterflyAdapter, add_butterfly_adapters, merge
 from tapeless.nn.butterfly import Butterfly
 from tapeless.nn.orthogonal import OrthogonalButterfly
 from tapeless.nn.reversible import ReversibleSequence
+from tapeless.nn.time_dependent import (
+    TimeDependentLayerNorm,
+    TimeDependentLinear,
+    TimeDependentParameter,
+    TimeDependentRMSNorm,
+)
 
 __all__ = [
     "Butterfly",
     "ButterflyAdapter",
     "OrthogonalButterfly",
     "ReversibleSequence",
+    "TimeDependentLayerNorm",
+    "TimeDependentLinear",
+    "TimeDependentParameter",
+    "TimeDependentRMSNorm",
     "add_butterfly_adapters",
     "merge_butterfly_adapters",
 ]

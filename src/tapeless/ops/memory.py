@@ -9,7 +9,7 @@ from tapeless import heap
 def address_to_fill(tensor: Tensor) -> int:
     """Page faults on a large, fresh result can cost more than computing it, so make them few."""
     address, size = tensor.data_ptr(), tensor.nbytes
-    if size > heap.LARGEST_REUSED_BLOCK:
+    if size >= heap.LARGEST_REUSED_BLOCK:
         heap.advise_huge_pages(address, size)
     return address
 

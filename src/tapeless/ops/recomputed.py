@@ -1,0 +1,175 @@
+"""Binding a function that saves only its arguments to autograd, and to torch's tracers."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapeless.backends import selection
+from tapeless.ops import routing
+from tapeless.ops.arguments import is_autocasting
+
+Gradients = list[Tensor | None]
+
+
+class Recomputed:
+    """A function of a list of tensors on one device, and of ``options``, a piece of a schema.
+
+    Each form below takes the options last, and runs with autocast off.
+
+    - ``plain(tensors)`` is differentiable torch, for ``torch.func`` and higher derivatives.
+    - ``empty(tensors)`` checks the arguments and allocates the result.
+    - ``forward(backend, tensors, out)`` fills that.
+    - ``backward(backend, tensors, gradient, wanted)`` gives a contiguous gradient, or None where it
+      is not wanted, for each tensor.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: str,
+        *,
+        plain: Callable[..., Tensor],
+        empty: Callable[..., Tensor],
+        forward: Callable[..., None],
+        backward: Callable[..., Gradients],
+    ) -> None:
+        self.plain, self.empty, self.forward, self.backward = plain, empty, forward, backward
+        self.name = name
+        arguments = ", ".join(filter(None, ("Tensor[] tensors, str? backend", options)))
+        self._operator = _register(
+            name,
+            f"({arguments}) -> Tensor",
+            self.run,
+            lambda tensors, backend, *options: empty(tensors, *options),
+        )
+        self._backward_operator = _register(
+            f"{name}_backward",
+            f"(Tensor gradient, bool[] wanted, {arguments}) -> Tensor[]",
+            lambda *inputs: [each for each in self._run_backward(*inputs) if each is not None],
+            lambda gradient, wanted, tensors, *_: [
+                each.new_empty(each.shape) for each in _chosen(tensors, wanted)
+            ],
+        )
+        torch.library.register_autograd(
+            self._operator, self._differentiate_operator, setup_context=_keep
+        )
+
+    def __call__(self, tensors: list[Tensor], *options: Any) -> Tensor:
+        if routing.is_transformed():
+            return self._run_plain(tensors, options)
+        backend = selection.requested()
+        result: Tensor
+        if routing.is_traced(*tensors):
+            result = self._operator(tensors, backend, *options)
+        elif torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            result = _Eager.apply(self, (backend, *options), *tensors)
+        else:
+            result = self.run(tensors, backend, *options)
+        return result
+
+    def run(self, tensors: Sequence[Tensor], backend: str | None, *options: Any) -> Tensor:
+        out = self.empty(tensors, *options)
+        with _without_autocast(out):
+            self.forward(selection.resolve(backend, out.device), tensors, out, *options)
+        return out
+
+    def differentiate(self, ctx: Any, gradient: Tensor, wanted: Sequence[bool]) -> Gradients:
+        tensors = list(ctx.saved_tensors)
+        # Assigning to `.data` can change a saved tensor without autograd noticing.
+        if (found := _described(tensors)) != ctx.described:
+            raise ValueError(
+                f"The arguments of {self.name} were {ctx.described} in forward, but are {found} in "
+                "backward. Leave them unchanged until then."
+            )
+        if torch.is_grad_enabled() or routing.is_transformed() or routing.is_batched(gradient):
+            return self._differentiate_plain(gradient, wanted, tensors, ctx.options[1:])
+        if routing.is_traced(gradient, *tensors):
+            return _spread(self._backward_operator(gradient, wanted, tensors, *ctx.options), wanted)
+        return self._run_backward(gradient, wanted, tensors, *ctx.options)
+
+    def _differentiate_operator(self, ctx: Any, gradient: Tensor) -> tuple[Gradients | None, ...]:
+        gradients = self.differentiate(ctx, gradient, ctx.needs_input_grad[0])
+        return gradients, *(None for _ in ctx.options)
+
+    def _run_backward(
+        self,
+        gradient: Tensor,
+        wanted: Sequence[bool],
+        tensors: Sequence[Tensor],
+        backend: str | None,
+        *options: Any,
+    ) -> Gradients:
+        backend = selection.resolve(backend, gradient.device)
+        with _without_autocast(gradient):
+            return self.backward(backend, tensors, gradient, wanted, *options)
+
+    def _run_plain(self, tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
+        with _without_autocast(tensors[0]):
+            return self.plain(tensors, *options)
+
+    def _differentiate_plain(
+        self, gradient: Tensor, wanted: Sequence[bool], tensors: list[Tensor], options: Any
+    ) -> Gradients:
+        def of_wanted(*chosen: Tensor) -> Tensor:
+            pairs = zip(_spread(chosen, wanted), tensors, strict=True)
+            return self._run_plain([old if new is None else new for new, old in pairs], options)
+
+        chosen, is_recorded = _chosen(tensors, wanted), torch.is_grad_enabled()
+        with _without_autocast(gradient):
+            if torch._C._are_functorch_transforms_active():
+                return _spread(torch.func.vjp(of_wanted, *chosen)[1](gradient), wanted)
+            with torch.enable_grad():
+                # Without these views, a tensor passed twice would get its whole gradient twice.
+                chosen = [each.view_as(each) for each in chosen]
+                found = torch.autograd.grad(
+                    of_wanted(*chosen), chosen, gradient, create_graph=is_recorded
+                )
+        return _spread(found, wanted)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Recomputed, options: Any, *tensors: Tensor) -> Tensor:
+        ctx.function = function
+        _keep(ctx, (tensors, *options))
+        return function.run(tensors, *options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.function.differentiate(ctx, gradient, ctx.needs_input_grad[2:])
+
+
+def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    torch.library.define(f"tapeless::{name}", schema)
+    torch.library.impl(f"tapeless::{name}", "default", routing.refusing_tangents(kernel))
+    torch.library.register_fake(f"tapeless::{name}", fake)
+    return getattr(torch.ops.tapeless, name).default
+
+
+def _keep(ctx: Any, inputs: Sequence[Any], output: Tensor | None = None) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.described, ctx.options = _described(inputs[0]), tuple(inputs[1:])
+
+
+def _described(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    return [(tuple(each.shape), each.dtype, each.device) for each in tensors]
+
+
+def _chosen(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return [each for each, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
+
+
+def _spread(chosen: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+    remaining = iter(chosen)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    device_type = tensor.device.type
+    if is_autocasting(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,99 @@
+"""The four tensors of a time-dependent parameter, and the times at which it is wanted."""
+
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tapeless.ops.arguments import require_dense
+
+NAMES = ("param0", "param1", "weight", "bias")
+COMPUTE_TYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.bfloat16: torch.float32,
+    torch.float16: torch.float32,
+}
+# The layers store their slope less one. Added beforehand, the one would cost a copy of the slope,
+# and in a half type most of its digits.
+LAYER_SLOPE_OFFSET = 1
+_NUMBERS = (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
+
+
+class Blend(NamedTuple):
+    """The kernels take a blend whose tensors are flat. Its slope is ``weight + slope_offset``."""
+
+    tensors: Sequence[Tensor]
+    slope_offset: int
+
+    def part(self, rows: slice | None = None) -> "Blend":
+        """These rows, or the whole, flat."""
+        pieces = self.tensors if rows is None else [each[rows] for each in self.tensors]
+        return Blend([each.reshape(-1) for each in pieces], self.slope_offset)
+
+
+def check_parameters(tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(NAMES, tensors, strict=True):
+        require_dense(f"argument {name}", tensor)
+    first = tensors[0]
+    if any(each.shape != first.shape for each in tensors):
+        shapes = _listed([tuple(each.shape) for each in tensors])
+        raise ValueError(f"The four parameters must have one shape, but {shapes}.")
+    if first.dtype not in COMPUTE_TYPES or any(each.dtype != first.dtype for each in tensors):
+        raise TypeError(
+            "The four parameters must all be float32, float64, bfloat16 or float16, but "
+            f"{_listed([each.dtype for each in tensors])}; convert with .to()."
+        )
+    if any(each.device != first.device for each in tensors):
+        devices = _listed([f"on {each.device}" for each in tensors])
+        raise ValueError(f"The four parameters must share a device, but {devices}; use .to().")
+
+
+def checked_times(times: Tensor | float, parameter: Tensor) -> Tensor:
+    """A tensor of no axis or one, on the parameter's device."""
+    if not isinstance(times, Tensor):
+        if isinstance(times, bool) or not isinstance(times, _NUMBERS):
+            raise TypeError(f"times must be a tensor or a number, not {type(times).__name__}.")
+        # Unlike `torch.full`, this does not recompile for each new number.
+        return parameter.new_zeros((), dtype=COMPUTE_TYPES[parameter.dtype]) + times
+    require_dense("argument times", times)
+    if times.is_complex() or times.dtype == torch.bool:
+        raise TypeError(f"times must be real numbers, not {times.dtype}.")
+    if times.dim() > 1:
+        raise ValueError(
+            f"times must be a scalar or have one axis, but has shape {tuple(times.shape)}; "
+            "use times.flatten()."
+        )
+    if times.device == parameter.device:
+        return times
+    if times.dim() or not times.is_cpu:
+        raise ValueError(
+            f"times is on {times.device} and the parameters on {parameter.device}; move one with "
+            ".to()."
+        )
+    return times.to(parameter.device)
+
+
+def flat_times(times: Tensor, parameter: Tensor) -> Tensor:
+    """As the kernels take them."""
+    return times.reshape(-1).to(COMPUTE_TYPES[parameter.dtype])
+
+
+def new_time_sums(times: Tensor) -> Tensor:
+    """Zeros, to which the kernels add the gradient of flat times. Apple's GPUs have no float64."""
+    return times.new_zeros(times.numel(), dtype=torch.float32 if times.is_mps else torch.float64)
+
+
+def times_gradient(sums: Tensor | None, times: Tensor) -> Tensor | None:
+    return None if sums is None else sums.to(times.dtype).view(times.shape)
+
+
+def new_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    pairs = zip(tensors, wanted, strict=True)
+    return [each.new_empty(each.shape) if is_wanted else None for each, is_wanted in pairs]
+
+
+def _listed(values: Sequence[object]) -> str:
+    return ", ".join(f"{name} is {value}" for name, value in zip(NAMES, values, strict=True))
