@@ -51,6 +51,21 @@ struct Exponential<Doubles> {
 // the next. So the functions below take several vectors through each step in turn.
 #define FOR_EACH(index) UNROLLED for (unsigned index = 0; index < count; ++index)
 
+// The highest power comes first.
+template <class Scalar, int terms, class Vector, int count>
+ALWAYS_INLINE void evaluate_series(const Scalar (&series)[terms], const Vector (&x)[count],
+                                   Vector (&sum)[count]) {
+  FOR_EACH(i) {
+    sum[i] = broadcast<Vector>(series[0]);
+  }
+  UNROLLED
+  for (int term = 1; term < terms; ++term) {
+    FOR_EACH(i) {
+      sum[i] = multiply_add(sum[i], x[i], broadcast<Vector>(series[term]));
+    }
+  }
+}
+
 // exp(x) is 2^n exp(r), where n is x / log(2) rounded. Adding `kRounder` rounds it and leaves the
 // exponent field of 2^n in the lowest bits. At the two limits that field spells zero and infinity.
 template <class Vector, int count>
@@ -67,33 +82,65 @@ ALWAYS_INLINE void exponentiate(Vector (&x)[count]) {
     const Vector n = shifted[i] - Constants::kRounder;
     x[i] = multiply_subtract(n, constant(Constants::kLog2High), x[i]);
     x[i] = multiply_subtract(n, constant(Constants::kLog2Low), x[i]);
-    sum[i] = constant(Constants::kSeries[0]);
   }
-  UNROLLED
-  for (unsigned term = 1; term < sizeof(Constants::kSeries) / sizeof(x[0][0]); ++term) {
-    FOR_EACH(i) {
-      sum[i] = multiply_add(sum[i], x[i], constant(Constants::kSeries[term]));
-    }
-  }
+  evaluate_series(Constants::kSeries, x, sum);
   FOR_EACH(i) {
     x[i] = sum[i] * bit_cast<Vector>(bits_of(shifted[i]) << Constants::kFractionBits);
   }
 }
 
-template <class Vector, int count>
+// How the logits that go with a format are scaled, and then exponentiated.
+template <class Format, bool is_half = std::is_base_of_v<HalfFormat, Format>>
+struct Logits {
+  static constexpr float kScale = 1;
+
+  template <int count>
+  static ALWAYS_INLINE void to_odds(typename Format::Vector (&x)[count]) {
+    exponentiate(x);
+  }
+};
+
+#ifdef __AVX512F__
+// Half types move so few bytes that arithmetic is their limit. In base two it takes 8 instructions
+// for 13, and scaling adds one float32 rounding to the slope and the bias, far below their own.
+template <class Format>
+struct Logits<Format, true> {
+  static constexpr float kScale = Exponential<Floats>::kLog2OfE;
+  // A minimax fit of 2^x between zero and one, good to 9.2e-8.
+  static constexpr float kSeries[] = {0.0018671396f, 0.00901701f, 0.055799928f,
+                                      0.24016444f,   0.6931513f,  1};
+
+  template <int count>
+  static ALWAYS_INLINE void to_odds(Floats (&x)[count]) {
+    Floats fraction[count];
+    Floats sum[count];
+    FOR_EACH(i) {
+      fraction[i] = _mm512_maskz_reduce_ps(0xffff, x[i], _MM_FROUND_TO_NEG_INF);
+    }
+    evaluate_series(kSeries, fraction, sum);
+    FOR_EACH(i) {
+      x[i] = _mm512_maskz_scalef_ps(0xffff, sum[i], x[i]);
+    }
+  }
+};
+#endif
+
+template <class Format, int count>
 struct Sigmoids {
+  using Vector = typename Format::Vector;
+
   Vector value[count];
   // One minus the value, which as a subtraction would cancel for large logits.
   Vector complement[count];
 
-  // The logits are time * slope + bias.
-  ALWAYS_INLINE Sigmoids(const Vector (&times)[count], Vector negated_slope, Vector negated_bias) {
+  // Of time * slope + bias. The slope and the bias come multiplied by `-Logits<Format>::kScale`.
+  ALWAYS_INLINE Sigmoids(const Vector (&times)[count], Vector slope, Vector bias) {
     const Vector one = broadcast<Vector>(1);
     Vector odds_against[count];
     FOR_EACH(i) {
-      odds_against[i] = multiply_add(times[i], negated_slope, negated_bias);
+      odds_against[i] = multiply_add(times[i], slope, bias);
     }
-    exponentiate(odds_against);
+    Logits<Format>::to_odds(odds_against);
     FOR_EACH(i) {
       value[i] = one / (one + odds_against[i]);
     }

@@ -192,18 +192,31 @@ struct HalfFormat {
 struct BFloat16 : HalfFormat {
   static constexpr int kDigits = 8;
 
-  static ALWAYS_INLINE Floats widen(HalfWords x) {
-    return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16);
-  }
   // The result is in each word's upper half.
   static ALWAYS_INLINE Words round_bits(Floats x) {
     const Words bits = bits_of(x);
     const Words nearest_even = bits + 0x7fffu + ((bits >> 16) & 1u);
     return x == x ? nearest_even : bits | 0x00400000u;
   }
+
+#if defined(__AVX512F__)
+  // GCC's own conversions take several instructions.
+  static ALWAYS_INLINE Floats widen(HalfWords x) {
+    const __m512i words = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(x));
+    return bit_cast<Floats>(bit_cast<Words>(words) << 16);
+  }
+  static ALWAYS_INLINE HalfWords narrow(Floats x) {
+    const __m512i words = bit_cast<__m512i>(round_bits(x) >> 16);
+    return bit_cast<HalfWords>(_mm512_maskz_cvtepi32_epi16(0xffff, words));
+  }
+#else
+  static ALWAYS_INLINE Floats widen(HalfWords x) {
+    return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16);
+  }
   static ALWAYS_INLINE HalfWords narrow(Floats x) {
     return __builtin_convertvector(round_bits(x) >> 16, HalfWords);
   }
+#endif
 };
 
 struct Float16 : HalfFormat {

@@ -41,8 +41,9 @@ struct Block {
   static constexpr int kColumns = kBlockVectors * kCount;
 
   struct Parameters {
-    Vector negated_slope;
-    Vector negated_bias;
+    // As `Sigmoids` takes them.
+    Vector scaled_slope;
+    Vector scaled_bias;
     Vector difference;
     Vector base;
   };
@@ -81,6 +82,10 @@ struct Block {
     first = begin;
     columns = static_cast<int>(end - begin < kColumns ? end - begin : kColumns);
     const Vector offset = broadcast<Vector>(call.slope_offset);
+    Vector scale;
+    with_format<Vector>(call.row_type, [&](auto format) INLINED {
+      scale = broadcast<Vector>(-Logits<decltype(format)>::kScale);
+    });
     with_format<Vector>(call.parameter_type, [&](auto format) INLINED {
       using Format = decltype(format);
       for_vectors([&](int vector, int64_t column, int lanes) INLINED {
@@ -88,12 +93,12 @@ struct Block {
         const Vector param1 = load<Format>(call.parameters[1], column, lanes);
         const Vector weight = load<Format>(call.parameters[2], column, lanes);
         const Vector bias = load<Format>(call.parameters[3], column, lanes);
-        parameters[vector] = {-(weight + offset), -bias, param0 - param1, param1};
+        parameters[vector] = {(weight + offset) * scale, bias * scale, param0 - param1, param1};
       });
     });
     // A missing lane's zero slope and an infinite time would put a NaN into the time's gradient.
     for (int column = columns; column % kCount; ++column) {
-      parameters[column / kCount].negated_slope[column % kCount] = 1;
+      parameters[column / kCount].scaled_slope[column % kCount] = 1;
     }
   }
 };
@@ -152,7 +157,7 @@ NOINLINE void write_rows(const TdpCall& call, const Block<Vector>& block) {
       if (rows.first == 0) {
         block.fetch_ahead(call.parameters, call.parameter_type, column);
       }
-      const Sigmoids<Vector, count> s(rows.times, at.negated_slope, at.negated_bias);
+      const Sigmoids<Format, count> s(rows.times, at.scaled_slope, at.scaled_bias);
       for_constants<count>([&](auto row) INLINED {
         const Vector blend = multiply_add(s.value[row], difference, base);
         store<Format>(rows.start, rows.visit(row, column), lanes, blend);
@@ -201,8 +206,8 @@ NOINLINE void add_rows(const TdpCall& call, const Block<Vector>& block, Sums<Vec
     Vector by_time[count] = {};
     block.for_vectors([&](int vector, int64_t column, int lanes) INLINED {
       const auto& at = block.parameters[vector];
-      const Sigmoids<Vector, count> s(rows.times, at.negated_slope, at.negated_bias);
-      const Vector negated_factor = at.difference * at.negated_slope;
+      const Sigmoids<Format, count> s(rows.times, at.scaled_slope, at.scaled_bias);
+      const Vector scaled_factor = at.difference * at.scaled_slope;
       if (rows.first == 0) {
         block.fetch_ahead(call.parameters, call.parameter_type, column);
         block.fetch_ahead(call.gradients, call.gradient_type, column);
@@ -224,13 +229,13 @@ NOINLINE void add_rows(const TdpCall& call, const Block<Vector>& block, Sums<Vec
         param1 = multiply_add(gradient, s.complement[row], param1);
         weight = multiply_add(u, rows.times[row], weight);
         bias += u;
-        by_time[row] = multiply_subtract(u, negated_factor, by_time[row]);
+        by_time[row] = multiply_add(u, scaled_factor, by_time[row]);
       });
       sums[vector] = Sums<Vector>{param0, param1, weight, bias};
     });
     if constexpr (for_times) {
       for_constants<count>([&](auto row) INLINED {
-        time_sums[rows.first + row] += total(by_time[row]);
+        time_sums[rows.first + row] += total(by_time[row]) / -Logits<Format>::kScale;
       });
     }
   });

@@ -33,6 +33,17 @@ def arithmetic(multiply_adds: int) -> Trial:
     return Trial(step, comparable=False, has_memory=False)
 
 
+def bandwidth(moved_bytes: int) -> Trial:
+    """Reads half of this and writes the other half, in memory whose pages already exist."""
+    source, target = torch.ones(2, -(-moved_bytes // 8))
+
+    def step() -> list[Tensor]:
+        target.copy_(source)
+        return []
+
+    return Trial(step, comparable=False, has_memory=False)
+
+
 def traffic(x: Tensor, gradient: Tensor) -> Trial:
     """Moves what a layer must: the input to an output, then it and a gradient to a gradient."""
     x = x.detach()

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tapeless import heap
 from tapeless.backends import environment
 from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
 from tapeless.checking.gradients import relative_error
@@ -40,6 +41,8 @@ def run_case(section: str, case: Case) -> list[Row]:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
             for name, timing in time_interleaved(steps, case.rounds, case.turn_seconds).items():
                 rows[name].seconds = timing
+                if case.moved_bytes:
+                    rows[name].metrics["bytes_per_second"] = case.moved_bytes / timing.median
                 if (forward_share := trials[name].forward_share) is not None:
                     forward = forward_share() * timing.median
                     rows[name].metrics["forward_seconds"] = forward
@@ -53,7 +56,7 @@ def document(part: str, full: bool, rows: Sequence[Row]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "part": part,
         "full": full,
-        "environment": environment.describe(),
+        "environment": {**environment.describe(), "huge_pages": heap.has_huge_pages()},
         "rows": [dataclasses.asdict(row) for row in rows],
     }
 

@@ -46,6 +46,8 @@ class Case:
     saved_bytes: bool = False
     turn_seconds: float = 0.0
     """A quick step is repeated for this long in each turn, or it would never find a warm cache."""
+    moved_bytes: int = 0
+    """The least memory traffic that a step needs, which gives each contender a rate."""
 
 
 @dataclass(frozen=True)
@@ -96,14 +98,19 @@ class Metric:
     unit: str
     scale: float
     """The size of the unit."""
+    format: str = ".1e"
+    """For a metric with no unit."""
 
 
 METRICS = {
     "seconds": Metric("time", "ms", 1e-3),
     "forward_seconds": Metric("fwd", "ms", 1e-3),
     "backward_seconds": Metric("bwd", "ms", 1e-3),
+    "bytes_per_second": Metric("rate", "GB/s", 1e9),
     "saved_bytes": Metric("saved", "MiB", 2**20),
     "peak_bytes": Metric("peak", "MiB", 2**20),
     "process_growth_bytes": Metric("process", "MiB", 2**20),
     "gradient_error": Metric("gradient error", "", 1),
+    "correlation": Metric("corr.", "", 1, ".6f"),
+    "largest_error": Metric("largest error", "", 1),
 }

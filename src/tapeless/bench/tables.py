@@ -85,7 +85,8 @@ def _cell(row: Row, metric: str) -> str:
     value = row.value(metric)
     if value is None:
         return "nan" if _has(row, metric) else "-"
-    text = _figure(value / METRICS[metric].scale) if METRICS[metric].unit else f"{value:.1e}"
+    kind = METRICS[metric]
+    text = _figure(value / kind.scale) if kind.unit else format(value, kind.format)
     return text + ("*" if row.status == "overflow" else "")
 
 

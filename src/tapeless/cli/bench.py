@@ -8,12 +8,12 @@ from rich.console import Console
 
 from tapeless import heap
 from tapeless.backends import environment
-from tapeless.bench import butterfly, plots, reversible, runner, tables
+from tapeless.bench import butterfly, plots, reversible, runner, tables, tdp
 from tapeless.bench.schema import Row
 from tapeless.errors import CommandError
 from tapeless.files import write_figure, write_json
 
-PARTS = {"reversible": reversible, "butterfly": butterfly}
+PARTS = {"reversible": reversible, "butterfly": butterfly, "tdp": tdp}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

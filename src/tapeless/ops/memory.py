@@ -1,5 +1,7 @@
 """What native code may assume about a tensor's memory."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,14 @@ def address_to_fill(tensor: Tensor) -> int:
     if size >= heap.LARGEST_REUSED_BLOCK:
         heap.advise_huge_pages(address, size)
     return address
+
+
+def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor with real memory, prepared as by ``address_to_fill``."""
+    result = like.new_empty(shape, dtype=dtype)
+    if result.is_cpu:
+        address_to_fill(result)
+    return result
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -27,6 +37,14 @@ def resolved(tensor: Tensor) -> Tensor:
     if tensor.is_conj() or tensor.is_neg():
         return tensor.resolve_conj().resolve_neg()
     return tensor
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """``tensor``, or a copy if its last axis is not dense."""
+    if tensor.stride(-1) == 1 or tensor.is_contiguous():
+        return tensor
+    # The gradient of a sum repeats its first entry, which is all that needs copying.
+    return (tensor if tensor.stride(0) else tensor[:1]).contiguous().expand(tensor.shape)
 
 
 def require_storage(tensor: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.arguments import is_autocasting
+from tapeless.ops.memory import new_result
 
 Gradients = list[Tensor | None]
 
@@ -21,8 +22,9 @@ class Recomputed:
     Each form below takes the options last, and runs with autocast off.
 
     - ``plain(tensors)`` is differentiable torch, for ``torch.func`` and higher derivatives.
-    - ``empty(tensors)`` checks the arguments and allocates the result.
-    - ``forward(backend, tensors, out)`` fills that.
+    - ``shape(tensors)`` checks the arguments and gives the shape of the result, whose dtype is the
+      first tensor's.
+    - ``forward(backend, tensors, out)`` fills the result.
     - ``backward(backend, tensors, gradient, wanted)`` gives a contiguous gradient, or None where it
       is not wanted, for each tensor.
     """
@@ -33,18 +35,18 @@ class Recomputed:
         options: str,
         *,
         plain: Callable[..., Tensor],
-        empty: Callable[..., Tensor],
+        shape: Callable[..., Sequence[int]],
         forward: Callable[..., None],
         backward: Callable[..., Gradients],
     ) -> None:
-        self.plain, self.empty, self.forward, self.backward = plain, empty, forward, backward
+        self.plain, self.shape, self.forward, self.backward = plain, shape, forward, backward
         self.name = name
         arguments = ", ".join(filter(None, ("Tensor[] tensors, str? backend", options)))
         self._operator = _register(
             name,
             f"({arguments}) -> Tensor",
             self.run,
-            lambda tensors, backend, *options: empty(tensors, *options),
+            lambda tensors, backend, *options: tensors[0].new_empty(shape(tensors, *options)),
         )
         self._backward_operator = _register(
             f"{name}_backward",
@@ -58,21 +60,21 @@ class Recomputed:
             self._operator, self._differentiate_operator, setup_context=_keep
         )
 
-    def __call__(self, tensors: list[Tensor], *options: Any) -> Tensor:
+    def __call__(self, tensors: list[Tensor], *options: Any, backend: str | None = None) -> Tensor:
         if routing.is_transformed():
             return self._run_plain(tensors, options)
-        backend = selection.requested()
+        backend = backend or selection.requested()
         result: Tensor
         if routing.is_traced(*tensors):
             result = self._operator(tensors, backend, *options)
-        elif torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        elif _is_recorded(tensors):
             result = _Eager.apply(self, (backend, *options), *tensors)
         else:
             result = self.run(tensors, backend, *options)
         return result
 
     def run(self, tensors: Sequence[Tensor], backend: str | None, *options: Any) -> Tensor:
-        out = self.empty(tensors, *options)
+        out = new_result(tensors[0], self.shape(tensors, *options))
         with _without_autocast(out):
             self.forward(selection.resolve(backend, out.device), tensors, out, *options)
         return out
@@ -85,11 +87,23 @@ class Recomputed:
                 f"The arguments of {self.name} were {ctx.described} in forward, but are {found} in "
                 "backward. Leave them unchanged until then."
             )
-        if torch.is_grad_enabled() or routing.is_transformed() or routing.is_batched(gradient):
-            return self._differentiate_plain(gradient, wanted, tensors, ctx.options[1:])
+        return self.gradients(gradient, wanted, tensors, *ctx.options)
+
+    def gradients(
+        self,
+        gradient: Tensor,
+        wanted: Sequence[bool],
+        tensors: list[Tensor],
+        backend: str | None,
+        *options: Any,
+    ) -> Gradients:
+        is_recorded = _is_recorded([gradient, *tensors])
+        if is_recorded or routing.is_transformed() or routing.is_batched(gradient):
+            return self._differentiate_plain(gradient, wanted, tensors, options, is_recorded)
+        arguments: tuple[Any, ...] = (gradient, wanted, tensors, backend, *options)
         if routing.is_traced(gradient, *tensors):
-            return _spread(self._backward_operator(gradient, wanted, tensors, *ctx.options), wanted)
-        return self._run_backward(gradient, wanted, tensors, *ctx.options)
+            return _spread(self._backward_operator(*arguments), wanted)
+        return self._run_backward(*arguments)
 
     def _differentiate_operator(self, ctx: Any, gradient: Tensor) -> tuple[Gradients | None, ...]:
         gradients = self.differentiate(ctx, gradient, ctx.needs_input_grad[0])
@@ -112,19 +126,24 @@ class Recomputed:
             return self.plain(tensors, *options)
 
     def _differentiate_plain(
-        self, gradient: Tensor, wanted: Sequence[bool], tensors: list[Tensor], options: Any
+        self,
+        gradient: Tensor,
+        wanted: Sequence[bool],
+        tensors: list[Tensor],
+        options: Any,
+        is_recorded: bool,
     ) -> Gradients:
         def of_wanted(*chosen: Tensor) -> Tensor:
             pairs = zip(_spread(chosen, wanted), tensors, strict=True)
             return self._run_plain([old if new is None else new for new, old in pairs], options)
 
-        chosen, is_recorded = _chosen(tensors, wanted), torch.is_grad_enabled()
+        chosen = _chosen(tensors, wanted)
         with _without_autocast(gradient):
             if torch._C._are_functorch_transforms_active():
                 return _spread(torch.func.vjp(of_wanted, *chosen)[1](gradient), wanted)
             with torch.enable_grad():
                 # Without these views, a tensor passed twice would get its whole gradient twice.
-                chosen = [each.view_as(each) for each in chosen]
+                chosen = [each.view_as(each).requires_grad_() for each in chosen]
                 found = torch.autograd.grad(
                     of_wanted(*chosen), chosen, gradient, create_graph=is_recorded
                 )
@@ -153,6 +172,10 @@ def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable
 def _keep(ctx: Any, inputs: Sequence[Any], output: Tensor | None = None) -> None:
     ctx.save_for_backward(*inputs[0])
     ctx.described, ctx.options = _described(inputs[0]), tuple(inputs[1:])
+
+
+def _is_recorded(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
 def _described(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:

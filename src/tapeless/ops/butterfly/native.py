@@ -9,7 +9,7 @@ from torch import Tensor
 from tapeless.backends import library
 from tapeless.ops.butterfly import reference
 from tapeless.ops.butterfly.layout import COMPUTE_TYPES, Layout
-from tapeless.ops.memory import address_to_fill, resolved
+from tapeless.ops.memory import address_to_fill, resolved, with_dense_rows
 
 # From this size on, a result is written past the cache, which it would not have stayed in.
 _STREAMED_BYTES = 4 * 2**20
@@ -69,10 +69,7 @@ def _readable(tensor: Tensor, rows: int, stacks: int, width: int) -> tuple[Tenso
     tensor = resolved(tensor)
     if tensor.is_contiguous():
         return tensor, (stacks * width, width)
-    tensor = tensor.reshape(rows, stacks, width)
-    if tensor.stride(2) != 1:
-        # The gradient of a sum repeats one row, which is all that needs copying.
-        tensor = (tensor if tensor.stride(0) else tensor[:1]).contiguous().expand(tensor.shape)
+    tensor = with_dense_rows(tensor.reshape(rows, stacks, width))
     return tensor, (tensor.stride(0), tensor.stride(1))
 
 

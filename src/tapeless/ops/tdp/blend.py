@@ -1,13 +1,14 @@
 """The four tensors of a time-dependent parameter, and the times at which it is wanted."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tapeless.ops.arguments import require_dense
+from tapeless.ops.memory import new_result, resolved
 
 NAMES = ("param0", "param1", "weight", "bias")
 COMPUTE_TYPES = {
@@ -21,17 +22,21 @@ COMPUTE_TYPES = {
 LAYER_SLOPE_OFFSET = 1
 _NUMBERS = (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
 
+Call = Callable[[], object]
+"""A kernel's call, prepared. The rows that it reads, if contiguous, may be filled afterwards."""
+
 
 class Blend(NamedTuple):
-    """The kernels take a blend whose tensors are flat. Its slope is ``weight + slope_offset``."""
+    """Its slope is ``weight + slope_offset``. The kernels take a ``dense`` one."""
 
     tensors: Sequence[Tensor]
     slope_offset: int
 
-    def part(self, rows: slice | None = None) -> "Blend":
-        """These rows, or the whole, flat."""
-        pieces = self.tensors if rows is None else [each[rows] for each in self.tensors]
-        return Blend([each.reshape(-1) for each in pieces], self.slope_offset)
+    def dense(self) -> "Blend":
+        return Blend([resolved(each).contiguous() for each in self.tensors], self.slope_offset)
+
+    def part(self, rows: slice) -> "Blend":
+        return Blend([each[rows] for each in self.tensors], self.slope_offset)
 
 
 def check_parameters(tensors: Sequence[Tensor]) -> None:
@@ -92,7 +97,7 @@ def times_gradient(sums: Tensor | None, times: Tensor) -> Tensor | None:
 
 def new_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     pairs = zip(tensors, wanted, strict=True)
-    return [each.new_empty(each.shape) if is_wanted else None for each, is_wanted in pairs]
+    return [new_result(each, each.shape) if is_wanted else None for each, is_wanted in pairs]
 
 
 def _listed(values: Sequence[object]) -> str:

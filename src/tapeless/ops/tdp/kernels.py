@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapeless.ops.memory import new_result
 from tapeless.ops.tdp import native, reference
 from tapeless.ops.tdp.blend import Blend, new_gradients
 
@@ -13,8 +14,8 @@ KERNELS = {"reference": reference, "native": native}
 
 def evaluate(backend: str, blend: Blend, times: Tensor, dtype: torch.dtype) -> Tensor:
     """A flat row for each of the flat ``times``."""
-    rows = times.new_empty((len(times), blend.tensors[0].numel()), dtype=dtype)
-    KERNELS[backend].forward(blend.part(), times, rows)
+    rows = new_result(times, (len(times), blend.tensors[0].numel()), dtype)
+    KERNELS[backend].prepare_forward(blend.dense(), times, rows)()
     return rows
 
 
@@ -28,6 +29,7 @@ def differentiate(
 ) -> list[Tensor | None]:
     """The four tensors' gradients, given the rows'. The times' is added to ``time_sums``."""
     targets = new_gradients(blend.tensors, wanted)
-    rows = gradient.reshape(len(times), blend.tensors[0].numel())
-    KERNELS[backend].backward(blend.part(), times, rows, targets, time_sums)
+    if any(wanted) or time_sums is not None:
+        rows = gradient.reshape(len(times), blend.tensors[0].numel())
+        KERNELS[backend].prepare_backward(blend.dense(), times, rows, targets, time_sums)()
     return targets

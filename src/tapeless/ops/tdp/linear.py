@@ -1,16 +1,31 @@
-"""A linear layer whose per-sample weights exist only a tile at a time."""
+"""A linear layer whose per-sample weights exist only a tile at a time.
+
+Each product empties the cache, and Python that ran between two of them would be much slower.
+So the calls for a run of tiles are prepared together, and then made.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tapeless.ops.arguments import is_autocasting
+from tapeless.ops.memory import with_dense_rows
 from tapeless.ops.recomputed import Gradients, Recomputed
 from tapeless.ops.tdp import kernels, reference
-from tapeless.ops.tdp.blend import COMPUTE_TYPES, new_gradients, new_time_sums, times_gradient
+from tapeless.ops.tdp.blend import (
+    COMPUTE_TYPES,
+    Call,
+    new_gradients,
+    new_time_sums,
+    times_gradient,
+)
 from tapeless.ops.tdp.samples import Samples, by_sample, checked, dtype_error
-from tapeless.ops.tdp.tiling import Tiling
+from tapeless.ops.tdp.tiling import Room, Tiling
+
+# Of the output's size. Forward can afford larger tiles, as no gradients exist beside them.
+_FORWARD_TILE, _BACKWARD_TILE = 1 / 2, 1 / 4
 
 
 def linear(x: Tensor, parameters: list[Tensor], times: Tensor | float) -> Tensor:
@@ -31,53 +46,52 @@ def _plain(tensors: Sequence[Tensor]) -> Tensor:
     return y.reshape((*tensors[0].shape[:-1], y.shape[-1]))
 
 
-def _empty(tensors: Sequence[Tensor]) -> Tensor:
+def _shape(tensors: Sequence[Tensor]) -> Sequence[int]:
     x, weight = checked(tensors[:-1], tensors[-1], weight_axes=2)[:2]
-    return x.new_empty((*x.shape[:-1], weight.shape[1]))
+    return (*x.shape[:-1], weight.shape[1])
 
 
 def _forward(backend: str, tensors: Sequence[Tensor], out: Tensor) -> None:
     if not out.numel():
         return
     x, weight, bias, times = Samples.of(tensors)
-    y = by_sample(out, times)
-    tiling = Tiling(x, y.shape[2])
-    parts = [weight.part(rows) for rows in tiling.slices]
+    y, kernel, weight = by_sample(out, times), kernels.KERNELS[backend], weight.dense()
+    tiling, products = Tiling(x, y.shape[2], _FORWARD_TILE), Room(x)
+    parts = [(rows, weight.part(rows)) for rows in tiling.slices]
     for group in tiling.groups:
-        target, group_times = y[group], times[group]
+        inputs, target, group_times = x[group], y[group], times[group]
         total = _for_sums(target) if len(parts) > 1 else target
-        for rows, part in zip(tiling.slices, parts, strict=True):
+        calls: list[Call] = []
+        for rows, part in parts:
             tile = tiling.tile(group, rows)
-            kernels.KERNELS[backend].forward(part, group_times, tile.flatten(1))
-            _add_product(total, x[group, :, rows], tile, is_first=rows.start == 0)
+            calls.append(kernel.prepare_forward(part, group_times, tile.flatten(1)))
+            calls += _product(inputs[:, :, rows], tile, total, products, add=rows.start > 0)
+        _make(calls)
         if bias is not None:
             total += kernels.evaluate(backend, bias, group_times, total.dtype)[:, None]
         if total is not target:
             target.copy_(total)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    if total.dtype == left.dtype:
-        total.baddbmm_(left, right, beta=0 if is_first else 1)
-    else:
-        (total.copy_ if is_first else total.add_)(torch.bmm(left, right))
-
-
 def _backward(
     backend: str, tensors: Sequence[Tensor], gradient: Tensor, wanted: Sequence[bool]
 ) -> Gradients:
-    gradients = new_gradients(tensors, wanted)
-    if not gradient.numel():
-        return [None if each is None else each.zero_() for each in gradients]
+    gradients = new_gradients(tensors[:5], wanted[:5])
     samples = Samples.of(tensors)
-    gradient, times = by_sample(gradient, samples.times), samples.times
+    gradient, times = with_dense_rows(by_sample(gradient, samples.times)), samples.times
     time_sums = new_time_sums(times) if wanted[-1] else None
-    if samples.bias is not None and any(wanted[5:]):
-        kernels.KERNELS[backend].backward(
-            samples.bias.part(), times, gradient.sum(1), gradients[5:9], time_sums
+    if not gradient.numel():
+        gradients = [None if each is None else each.zero_() for each in gradients]
+    elif wanted[-1] or any(wanted[:5]):
+        _through_weight(backend, samples, gradient, gradients[0], gradients[1:], time_sums)
+    if samples.bias is not None and not any(wanted[5:]):
+        gradients += [None] * 4
+    elif samples.bias is not None:
+        rows = gradient.sum(1)
+        gradients += kernels.differentiate(
+            backend, samples.bias, times, rows, wanted[5:9], time_sums
         )
-    _through_weight(backend, samples, gradient, gradients[0], gradients[1:5], time_sums)
-    return [*gradients[:-1], times_gradient(time_sums, tensors[-1])]
+    return [*gradients, times_gradient(time_sums, tensors[-1])]
 
 
 def _through_weight(
@@ -88,46 +102,54 @@ def _through_weight(
     targets: Gradients,
     time_sums: Tensor | None,
 ) -> None:
-    x, weight, _, times = samples
-    kernel = kernels.KERNELS[backend]
+    x, weight, times = samples.x, samples.weight.dense(), samples.times
+    kernel, refill = kernels.KERNELS[backend], input_gradient is not None
     needs_weight = time_sums is not None or any(each is not None for each in targets)
-    if not needs_weight and input_gradient is None:
-        return
-    tiling = Tiling(x, gradient.shape[2])
+    tiling, products = Tiling(x, gradient.shape[2], _BACKWARD_TILE), Room(x)
     for rows in tiling.slices:
-        part = weight.part(rows)
+        part, inputs = weight.part(rows), x[:, :, rows].mT
         pieces = sums = [None if each is None else each[rows] for each in targets]
         if len(tiling.groups) > 1:
             sums = [None if each is None else _for_sums(each) for each in pieces]
+        calls: list[Call] = []
         for group in tiling.groups:
-            incoming, tile = gradient[group].contiguous(), tiling.tile(group, rows)
+            incoming, tile = gradient[group], tiling.tile(group, rows)
+            arguments = (part, times[group], tile.flatten(1))
             if needs_weight:
-                # The tile holds the weights' gradient, until the kernel puts the weights there.
-                torch.bmm(x[group, :, rows].mT, incoming, out=tile)
-                kernel.backward(
-                    part,
-                    times[group],
-                    tile.flatten(1),
-                    sums,
-                    None if time_sums is None else time_sums[group],
-                    accumulate=group.start > 0,
-                    refill=input_gradient is not None,
+                # The tile holds the weights' gradient, until the kernel refills it with them.
+                group_sums = None if time_sums is None else time_sums[group]
+                calls += _product(inputs[group], incoming, tile, products)
+                calls.append(
+                    kernel.prepare_backward(*arguments, sums, group_sums, group.start > 0, refill)
                 )
             else:
-                kernel.forward(part, times[group], tile.flatten(1))
+                calls.append(kernel.prepare_forward(*arguments))
             if input_gradient is not None:
-                _multiply(incoming, tile.mT, input_gradient.view(x.shape)[group, :, rows])
+                result = input_gradient.view(x.shape)[group, :, rows]
+                calls += _product(incoming, tile.mT, result, products)
+        _make(calls)
         for piece, total in zip(pieces, sums, strict=True):
             if piece is not None and total is not None and total is not piece:
                 piece.copy_(total)
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    # With a strided result, torch would multiply one sample at a time.
-    if out.is_contiguous():
-        torch.bmm(left, right, out=out)
-    else:
-        out.copy_(torch.bmm(left, right))
+def _product(
+    left: Tensor, right: Tensor, result: Tensor, room: Room, add: bool = False
+) -> list[Call]:
+    # Into a strided result, torch would multiply one sample at a time.
+    if result.dtype == left.dtype and result.is_contiguous():
+        return [partial(result.baddbmm_, left, right, beta=int(add))]
+    product = room.view(result.shape)
+    return [
+        partial(product.baddbmm_, left, right, beta=0),
+        partial(result.add_ if add else result.copy_, product),
+    ]
+
+
+def _make(calls: list[Call]) -> None:
+    for call in calls:
+        call()
+    calls.clear()
 
 
 def _for_sums(result: Tensor) -> Tensor:
@@ -137,5 +159,5 @@ def _for_sums(result: Tensor) -> Tensor:
 
 
 _LINEAR = Recomputed(
-    "tdp_linear", "", plain=_plain, empty=_empty, forward=_forward, backward=_backward
+    "tdp_linear", "", plain=_plain, shape=_shape, forward=_forward, backward=_backward
 )

@@ -1,5 +1,6 @@
-"""Time-dependent parameters in C++, with the reference's signatures."""
+"""Time-dependent parameters in C++. These prepare calls like the reference's."""
 
+import functools
 import struct
 from collections.abc import Sequence
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tapeless.backends import library
-from tapeless.ops.memory import address_to_fill, resolved
+from tapeless.ops.memory import resolved, with_dense_rows
 from tapeless.ops.tdp import reference
-from tapeless.ops.tdp.blend import Blend
+from tapeless.ops.tdp.blend import Blend, Call
 
 # `TdpCall` in csrc/kernels.h.
 _CALL = struct.Struct("11q11P")
@@ -18,13 +19,11 @@ _ELEMENTS_PER_THREAD = 2**14
 _COLUMNS_PER_THREAD = 32
 
 
-def forward(blend: Blend, times: Tensor, out: Tensor) -> None:
-    if out.numel():
-        address_to_fill(out)
-        _run(blend, times, out, _threads(out))
+def prepare_forward(blend: Blend, times: Tensor, out: Tensor) -> Call:
+    return _prepare(blend, times, out, _threads(out))
 
 
-def backward(
+def prepare_backward(
     blend: Blend,
     times: Tensor,
     gradient: Tensor,
@@ -32,18 +31,20 @@ def backward(
     time_sums: Tensor | None,
     accumulate: bool = False,
     refill: bool = False,
-) -> None:
+) -> Call:
     if not gradient.numel():
-        return reference.backward(blend, times, gradient, targets, time_sums, accumulate, refill)
-    gradient, threads = resolved(gradient), _threads(gradient)
-    if gradient.stride(1) != 1:
-        # The gradient of a sum repeats one row, which is all that needs copying.
-        distinct = gradient if gradient.stride(0) else gradient[:1]
-        gradient = distinct.contiguous().expand(gradient.shape)
-    by_thread = None if time_sums is None else time_sums.new_zeros(threads, len(times))
-    _run(blend, times, gradient, threads, (*targets, by_thread), accumulate, refill)
-    if time_sums is not None and by_thread is not None:
-        time_sums += by_thread.sum(0)
+        return reference.prepare_backward(blend, times, gradient, targets, time_sums, accumulate)
+    gradient, threads = with_dense_rows(resolved(gradient)), _threads(gradient)
+    if time_sums is None:
+        return _prepare(blend, times, gradient, threads, (*targets, None), accumulate, refill)
+    by_thread = time_sums.new_zeros(threads, times.numel())
+    run = _prepare(blend, times, gradient, threads, (*targets, by_thread), accumulate, refill)
+
+    def run_and_join() -> None:
+        run()
+        time_sums.add_(by_thread.sum(0))
+
+    return run_and_join
 
 
 def _threads(rows: Tensor) -> int:
@@ -51,7 +52,7 @@ def _threads(rows: Tensor) -> int:
     return max(1, min(torch.get_num_threads(), useful))
 
 
-def _run(
+def _prepare(
     blend: Blend,
     times: Tensor,
     rows: Tensor,
@@ -59,19 +60,22 @@ def _run(
     results: Sequence[Tensor | None] = (),
     accumulate: bool = False,
     refill: bool = False,
-) -> None:
+) -> Call:
     """With ``results``, the parameters' gradients and the threads' time sums, this is backward."""
-    inputs = [resolved(each).contiguous() for each in (*blend.tensors, times)]
-    count, size = len(times), len(inputs[0])
+    parameter, times = blend.tensors[0], resolved(times).contiguous()
+    count, size = times.numel(), parameter.numel()
     if rows.shape != (count, size):
         raise ValueError(f"Expected {count} rows of {size}, but got {tuple(rows.shape)}.")
-    result_type = next((each for each in results[:4] if each is not None), inputs[0]).dtype
-    call = _CALL.pack(
+    target = next((each for each in results[:4] if each is not None), parameter)
+    arrays = (*blend.tensors, times, rows, *(results or (None,) * 5))
+    description = _CALL.pack(
         bool(results),
-        *(library.DTYPE_CODES[each] for each in (inputs[0].dtype, rows.dtype, result_type)),
+        *(library.DTYPE_CODES[each.dtype] for each in (parameter, rows, target)),
         *(size, count, rows.stride(0), blend.slope_offset, accumulate, refill, threads),
-        *(each.data_ptr() for each in (*inputs, rows)),
-        *(0 if each is None else address_to_fill(each) for each in results or (None,) * 5),
+        *(0 if each is None else each.data_ptr() for each in arrays),
     )
-    loaded = library.require()
-    loaded.functions.tapeless_tdp(loaded.level, call)
+    return functools.partial(_run, library.require(), description, arrays)
+
+
+def _run(loaded: library.Library, description: bytes, kept_alive: object) -> None:
+    loaded.functions.tapeless_tdp(loaded.level, description)

@@ -37,9 +37,8 @@ def _plain(tensors: Sequence[Tensor], eps: float, centred: bool) -> Tensor:
     return y.reshape(tensors[0].shape).to(x.dtype)
 
 
-def _empty(tensors: Sequence[Tensor], eps: float, centred: bool) -> Tensor:
-    x = checked(tensors[:-1], tensors[-1], weight_axes=1)[0]
-    return x.new_empty(x.shape)
+def _shape(tensors: Sequence[Tensor], eps: float, centred: bool) -> Sequence[int]:
+    return checked(tensors[:-1], tensors[-1], weight_axes=1)[0].shape
 
 
 def _forward(
@@ -108,7 +107,7 @@ _NORM = Recomputed(
     "tdp_norm",
     "float eps, bool centred",
     plain=_plain,
-    empty=_empty,
+    shape=_shape,
     forward=_forward,
     backward=_backward,
 )

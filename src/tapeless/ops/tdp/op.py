@@ -35,25 +35,26 @@ def tdp(
 
 def blend_at(parameters: list[Tensor], times: Tensor | float, slope_offset: int) -> Tensor:
     check_parameters(parameters)
-    return _TDP([*parameters, checked_times(times, parameters[0])], slope_offset)
+    return TDP([*parameters, checked_times(times, parameters[0])], slope_offset)
 
 
-def plain(tensors: Sequence[Tensor], slope_offset: int) -> Tensor:
+def _plain(tensors: Sequence[Tensor], slope_offset: int) -> Tensor:
     param0, times = tensors[0], tensors[4]
     rows = reference.plain(Blend(tensors[:4], slope_offset), times)
     return rows.reshape((*times.shape, *param0.shape)).to(param0.dtype)
 
 
-def _empty(tensors: Sequence[Tensor], slope_offset: int) -> Tensor:
+def _shape(tensors: Sequence[Tensor], slope_offset: int) -> Sequence[int]:
     check_parameters(tensors[:4])
     param0 = tensors[0]
-    return param0.new_empty((*checked_times(tensors[4], param0).shape, *param0.shape))
+    return (*checked_times(tensors[4], param0).shape, *param0.shape)
 
 
 def _forward(backend: str, tensors: Sequence[Tensor], out: Tensor, slope_offset: int) -> None:
     times = flat_times(tensors[4], out)
     rows = out.view(len(times), tensors[0].numel())
-    kernels.KERNELS[backend].forward(Blend(tensors[:4], slope_offset).part(), times, rows)
+    blend = Blend(tensors[:4], slope_offset).dense()
+    kernels.KERNELS[backend].prepare_forward(blend, times, rows)()
 
 
 def _backward(
@@ -69,6 +70,6 @@ def _backward(
     return [*gradients, times_gradient(time_sums, tensors[4])]
 
 
-_TDP = Recomputed(
-    "tdp", "int slope_offset", plain=plain, empty=_empty, forward=_forward, backward=_backward
+TDP = Recomputed(
+    "tdp", "int slope_offset", plain=_plain, shape=_shape, forward=_forward, backward=_backward
 )

@@ -1,11 +1,13 @@
 """Time-dependent parameters in plain torch, which is their specification."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tapeless.ops.tdp.blend import COMPUTE_TYPES, Blend, flat_times
+from tapeless.ops.tdp.blend import COMPUTE_TYPES, Blend, Call, flat_times
 
 # The kernels take so few times at once that a temporary has at most this many elements.
 _CHUNK_ELEMENTS = 2**22
@@ -24,7 +26,7 @@ def plain(blend: Blend, times: Tensor) -> Tensor:
 
 def forward(blend: Blend, times: Tensor, out: Tensor) -> None:
     """Fill ``out``, which is contiguous and has a row for each time."""
-    param0, param1, slope, bias = _widened(blend)
+    param0, param1, slope, bias = map(torch.ravel, _widened(blend))
     difference = param0 - param1
     for rows in _chunks(out):
         share = torch.addcmul(bias, times[rows, None], slope).sigmoid_()
@@ -42,10 +44,10 @@ def backward(
 ) -> None:
     """Write or add the parameters' gradients to ``targets``, and add the times' to ``time_sums``.
 
-    Each is contiguous, or None if it is not wanted. ``gradient`` has a row for each time. With
-    ``refill`` it is contiguous, and is then overwritten as by ``forward``.
+    Each is contiguous, or None if it is not wanted, and the targets share a dtype. ``gradient``
+    has a row for each time. With ``refill`` it is contiguous, and is left as ``forward``'s result.
     """
-    param0, param1, slope, bias = _widened(blend)
+    param0, param1, slope, bias = map(torch.ravel, _widened(blend))
     difference = param0 - param1
     sums = bias.new_zeros(4, len(bias))
     for rows in _chunks(gradient):
@@ -64,6 +66,14 @@ def backward(
             (target.add_ if accumulate else target.copy_)(total.view(target.shape))
     if refill:
         forward(blend, times, gradient)
+
+
+def prepare_forward(*arguments: Any) -> Call:
+    return functools.partial(forward, *arguments)
+
+
+def prepare_backward(*arguments: Any) -> Call:
+    return functools.partial(backward, *arguments)
 
 
 def _widened(blend: Blend) -> tuple[Tensor, ...]:

@@ -44,7 +44,7 @@ def checked(tensors: Sequence[Tensor], times: Tensor | float, weight_axes: int) 
     x, weight, bias = tensors[0], tensors[1], tensors[-1]
     for first in range(1, len(tensors), 4):
         check_parameters(tensors[first : first + 4])
-    if weight.dim() != weight_axes or x.shape[-1:] != weight.shape[:1]:
+    if weight.dim() != weight_axes or 0 in weight.shape or x.shape[-1:] != weight.shape[:1]:
         raise ValueError(
             f"A weight of shape {tuple(weight.shape)} does not fit an input of shape "
             f"{tuple(x.shape)}."

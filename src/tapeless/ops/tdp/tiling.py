@@ -1,5 +1,8 @@
 """Cutting per-sample weights into tiles: a slice of the weight's rows, for a group of samples."""
 
+import math
+from collections.abc import Sequence
+
 from torch import Tensor
 
 _TILE_ELEMENTS = 2**20
@@ -11,25 +14,37 @@ _FEWEST_ROWS = 64
 class Tiling:
     """For ``x`` of ``(samples, tokens, inputs)``, none of which is zero.
 
-    Each slice costs a pass over the outputs, and each group one over the parameters. A slice has
-    as many rows as there are tokens, so that the first cost stays below the tile's own. One sample
-    may then exceed the usual size of a tile, but not that of its own output.
+    A tile has a fixed size, or ``share`` of the output's if that is more. Each of the ``slices``
+    costs a pass over the outputs, and each of the ``groups`` one over the parameters. A slice has
+    as many rows as there are tokens, which keeps the first cost below the tile's own; so a tile
+    may also be as large as one sample's output.
     """
 
-    def __init__(self, x: Tensor, outputs: int) -> None:
+    def __init__(self, x: Tensor, outputs: int, share: float) -> None:
         samples, tokens, inputs = x.shape
-        elements = _TILE_ELEMENTS if x.is_cpu else _ACCELERATOR_TILE_ELEMENTS
+        least = _TILE_ELEMENTS if x.is_cpu else _ACCELERATOR_TILE_ELEMENTS
+        elements = max(least, int(share * samples * tokens * outputs))
         rows = max(tokens, _FEWEST_ROWS, elements // (samples * outputs))
         self.slices = _even_slices(inputs, rows)
-        sample_elements = self.slices[0].stop * outputs
-        self.groups = _even_slices(samples, max(1, elements // sample_elements))
-        self._buffer = x.new_empty(self.groups[0].stop * sample_elements)
-        self._outputs = outputs
+        self.groups = _even_slices(samples, max(1, elements // (self.slices[0].stop * outputs)))
+        self._room, self._outputs = Room(x), outputs
 
     def tile(self, group: slice, rows: slice) -> Tensor:
-        """Contiguous room for ``(samples, rows, outputs)``, which all tiles share."""
-        samples, count = group.stop - group.start, rows.stop - rows.start
-        return self._buffer[: samples * count * self._outputs].view(samples, count, self._outputs)
+        """``(samples, rows, outputs)``, in memory that all tiles share."""
+        return self._room.view((group.stop - group.start, rows.stop - rows.start, self._outputs))
+
+
+class Room:
+    """Memory for one contiguous temporary at a time."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._buffer = like.new_empty(0)
+
+    def view(self, shape: Sequence[int]) -> Tensor:
+        size = math.prod(shape)
+        if size > self._buffer.numel():
+            self._buffer = self._buffer.new_empty(size)
+        return self._buffer[:size].view(shape)
 
 
 def _even_slices(size: int, longest: int) -> list[slice]:
