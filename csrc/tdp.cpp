@@ -2,7 +2,7 @@
 // times[t] * slope + bias.
 //
 // The four parameters are dense arrays of `size` elements, and the rows, a result or its gradient,
-// are one dense array of `count` by `size`. Threads share out the columns, and take them a block at
+// are `count` more such arrays. Threads share out the columns, and take them a block at
 // a time. A block's parameters are widened once and stay in the cache, with its sums, while every
 // row passes. Only the loops over the rows depend on the rows' format.
 #include <type_traits>
@@ -19,6 +19,12 @@ constexpr int kBlockVectors = 2048 / kVectorBytes;
 constexpr int kRowsAtOnce = 4;
 // Threads meet at multiples of this many columns, so that they share no cache line.
 constexpr int64_t kColumnGrain = 32;
+constexpr int64_t kFreshBytes = 32 << 20;
+
+constexpr int64_t element_bytes(int64_t type) {
+  const auto dtype = static_cast<DType>(type);
+  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
 
 // Calls `body` with the format of `type`, which must be one that computes in `Vector`.
 template <class Vector, class Body>
@@ -69,11 +75,10 @@ struct Block {
   // block's during this one's first rows lets the wait overlap with arithmetic.
   ALWAYS_INLINE static void fetch_ahead(const void* const (&arrays)[4], int64_t type,
                                         int64_t column) {
-    const int64_t element_bytes = type <= static_cast<int>(DType::float64) ? sizeof(Scalar) : 2;
+    const int64_t offset = (column + kColumns) * element_bytes(type);
     for_constants<4>([&](auto index) INLINED {
       if (arrays[index]) {
-        prefetch(reinterpret_cast<uintptr_t>(arrays[index]) + (column + kColumns) * element_bytes,
-                 1);
+        prefetch(reinterpret_cast<uintptr_t>(arrays[index]) + offset, 1);
       }
     });
   }
@@ -279,9 +284,27 @@ void backward(const TdpCall& call, int64_t begin, int64_t end, double* time_sums
   }
 }
 
+// A large result is fresh memory. Threads that share out its columns would fault on the same huge
+// pages at once, and each would clear a page, so they first share out the pages.
+void touch_pages(const TdpCall& call) {
+  constexpr int64_t page = 4096;
+  const int64_t bytes = call.count * call.size * element_bytes(call.row_type);
+  if (bytes >= kFreshBytes) {
+    parallel_for(static_cast<int>(call.threads), [&](int64_t thread) {
+      const int64_t end = bytes / page * (thread + 1) / call.threads;
+      for (int64_t index = bytes / page * thread / call.threads; index < end; ++index) {
+        static_cast<volatile char*>(call.rows)[index * page] = 0;
+      }
+    });
+  }
+}
+
 }  // namespace
 
 void tdp(const TdpCall& call) {
+  if (!call.is_backward) {
+    touch_pages(call);
+  }
   const int64_t grains = (call.size + kColumnGrain - 1) / kColumnGrain;
   const bool is_double = static_cast<DType>(call.parameter_type) == DType::float64;
   parallel_for(static_cast<int>(call.threads), [&](int64_t thread) {

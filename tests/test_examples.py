@@ -1,4 +1,4 @@
-"""The examples run, on a tiny model made here."""
+"""The examples run, on tiny models made here."""
 
 import runpy
 import sys
@@ -41,3 +41,22 @@ def test_unusable_text_is_refused(fine_tune, capsys, text, message):
     with pytest.raises(SystemExit):
         fine_tune(text)
     assert message in capsys.readouterr().err
+
+
+def run_flow_matching(monkeypatch, *flags):
+    pytest.importorskip("sklearn")
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, flags)])
+    runpy.run_path(str(EXAMPLES / "flow_matching_digits.py"), run_name="__main__")
+
+
+def test_flow_matching_learns_and_draws(tmp_path, monkeypatch, capsys):
+    run_flow_matching(monkeypatch, "--steps", 80, "--depth", 1, "--out", tmp_path / "digits.png")
+    _, first, _, last, *_ = capsys.readouterr().out.split()
+    assert float(last) < float(first) / 2
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_flow_matching_refuses_a_bad_path_before_training(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run_flow_matching(monkeypatch, "--out", tmp_path / "missing" / "digits.png")
+    assert "folder that exists" in capsys.readouterr().err

@@ -67,10 +67,8 @@ def _checked(parameters: list[Tensor], times: Tensor) -> list[Tensor]:
 def _gradients(
     parameters: list[Tensor], times: Tensor, gradient: Tensor, backend: str | None
 ) -> tuple[Tensor, ...]:
-    tensors, param0 = _checked(parameters, times), parameters[0]
+    tensors = _checked(parameters, times)
     require_dense("argument g_result", gradient)
-    found = (tuple(gradient.shape), gradient.dtype, gradient.device)
-    if found != (expected := (tuple(op.TDP.shape(tensors, 0)), param0.dtype, param0.device)):
-        raise ValueError(f"g_result must be {expected}, as the result is, but is {found}.")
+    op.TDP.check_gradient(gradient, tensors, 0)
     gradients = op.TDP.gradients(gradient, [True] * 4 + [False], tensors, backend, 0)
     return tuple(each for each in gradients if each is not None)

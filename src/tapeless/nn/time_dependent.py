@@ -69,7 +69,8 @@ class TimeDependentLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.trunc_normal_(self.weight.param0, std=0.02)
+        # DiMR truncates this at 2, a hundred deviations out, which torch cannot do on fake tensors.
+        nn.init.normal_(self.weight.param0, std=0.02)
         _restart(self.weight, self.weight.param0)
         _restart(self.bias, 0)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.arguments import is_autocasting
-from tapeless.ops.memory import new_result
+from tapeless.ops.memory import new_result, require_storage
 
 Gradients = list[Tensor | None]
 
@@ -75,6 +75,7 @@ class Recomputed:
 
     def run(self, tensors: Sequence[Tensor], backend: str | None, *options: Any) -> Tensor:
         out = new_result(tensors[0], self.shape(tensors, *options))
+        _require_storages(tensors)
         with _without_autocast(out):
             self.forward(selection.resolve(backend, out.device), tensors, out, *options)
         return out
@@ -105,6 +106,11 @@ class Recomputed:
             return _spread(self._backward_operator(*arguments), wanted)
         return self._run_backward(*arguments)
 
+    def check_gradient(self, gradient: Tensor, tensors: Sequence[Tensor], *options: Any) -> None:
+        expected = (tuple(self.shape(tensors, *options)), tensors[0].dtype, tensors[0].device)
+        if (found := _described([gradient])[0]) != expected:
+            raise ValueError(f"The result of {self.name} is {expected}, but its gradient {found}.")
+
     def _differentiate_operator(self, ctx: Any, gradient: Tensor) -> tuple[Gradients | None, ...]:
         gradients = self.differentiate(ctx, gradient, ctx.needs_input_grad[0])
         return gradients, *(None for _ in ctx.options)
@@ -117,6 +123,8 @@ class Recomputed:
         backend: str | None,
         *options: Any,
     ) -> Gradients:
+        self.check_gradient(gradient, tensors, *options)
+        _require_storages([gradient, *tensors])
         backend = selection.resolve(backend, gradient.device)
         with _without_autocast(gradient):
             return self.backward(backend, tensors, gradient, wanted, *options)
@@ -176,6 +184,12 @@ def _keep(ctx: Any, inputs: Sequence[Any], output: Tensor | None = None) -> None
 
 def _is_recorded(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def _require_storages(tensors: Sequence[Tensor]) -> None:
+    for each in tensors:
+        if not each._is_zerotensor():
+            require_storage(each)
 
 
 def _described(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:

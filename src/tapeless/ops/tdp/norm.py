@@ -31,7 +31,14 @@ def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, ...]:
 
 def _plain(tensors: Sequence[Tensor], eps: float, centred: bool) -> Tensor:
     x, scale, shift, times = Samples.of(tensors)
-    y = _normalised(x.to(times.dtype), eps, centred)[0] * reference.plain(scale, times)[:, None]
+    y = x.to(times.dtype)
+    if centred:
+        # torch's own layer_norm gets some of its higher derivatives wrong.
+        y = y - y.mean(-1, keepdim=True)
+        y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
+    else:
+        y = _normalised(y, eps, centred)[0]
+    y = y * reference.plain(scale, times)[:, None]
     if shift is not None:
         y = y + reference.plain(shift, times)[:, None]
     return y.reshape(tensors[0].shape).to(x.dtype)

@@ -1,0 +1,50 @@
+"""The benchmark of time-dependent parameters at toy sizes. No figure of speed is asserted."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+from tapeless import heap
+from tapeless.bench import pages
+from tapeless.bench.tdp import layers, operator
+from tapeless.cli import main
+
+
+def test_every_form_agrees_and_is_measured(tmp_path, monkeypatch, capsys):
+    for module, name in ((heap, "keep_free_pages"), (heap, "has_huge_pages"), (pages, "use")):
+        monkeypatch.setattr(module, name, lambda *_: False)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(operator, "ELEMENTS", 101)
+    monkeypatch.setattr(layers, "WIDTH", 8)
+    monkeypatch.setattr(layers, "SHAPES", ((3, 2),))
+
+    assert main(["bench", "tdp", "--full", "--json", str(tmp_path / "results.json")]) == 0
+
+    document = json.loads((tmp_path / "results.json").read_text())
+    rows = document["rows"]
+    assert {row["status"] for row in rows} == {"ok"}
+    assert {row["section"] for row in rows} == {
+        "float32",
+        "bfloat16",
+        "float16",
+        "linear",
+        "layernorm",
+    }
+    for row in rows:
+        if "pass" in row["parameters"] and row["contender"] != operator.BANDWIDTH:
+            assert 0.999 < row["metrics"]["correlation"] <= 1
+            assert 0 < row["metrics"]["largest_error"] < 0.5
+    first = rows[0]
+    assert first["metrics"]["bytes_per_second"] * first["seconds"]["median"] == pytest.approx(
+        20 * 404
+    )
+    assert document["environment"]["huge_pages"] is False
+    assert "no huge pages" in " ".join(capsys.readouterr().out.split())
+
+
+def test_agreement_reports_the_worst_result():
+    exact = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
+    found = operator.agreement([exact - 5, exact.flip(0), exact], [exact] * 3)
+    assert found == pytest.approx({"correlation": -1, "largest_error": 5})
