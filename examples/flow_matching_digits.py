@@ -74,7 +74,7 @@ class Velocity(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("digits.png"), help="the PNG to write")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--depth", type=int, default=4, help="pairs of attention and feed-forward")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
@@ -143,7 +143,8 @@ def draw(samples: Tensor, images: Tensor, digits: Tensor) -> Figure:
     figure = Figure(figsize=(8, 3.5), layout="constrained")
     for axes, (title, shown) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         cells = functional.pad(shown.view(-1, DIGITS, SIDE, SIDE), (1, 1, 1, 1), value=-1)
-        axes.imshow(cells.transpose(1, 2).flatten(2).flatten(0, 1), "gray_r", vmin=-1, vmax=1)
+        sheet = cells.transpose(1, 2).flatten(2).flatten(0, 1)
+        axes.imshow(sheet.numpy(), "gray_r", vmin=-1, vmax=1)
         axes.set(title=title, xticks=[], yticks=[])
     return figure
 
