@@ -34,14 +34,15 @@ def test_the_four_gradients(backward, recorded, dtype):
     gradient = random(4, 33, dtype=dtype).detach()
     found = backward(*inputs, g_result=gradient)
     assert_near(found, gradients_by_hand(*inputs, gradient)[:4], TOLERANCES[dtype])
-    assert {(each.dtype, each.requires_grad) for each in found} == {(dtype, recorded)}
+    assert {(each.dtype, each.requires_grad) for each in found} == {
+        (dtype, recorded and backward is tdp.backward_tdp_torch)
+    }
 
 
-@both_backwards
-def test_the_gradients_can_be_differentiated(backward):
+def test_the_plain_gradients_can_be_differentiated():
     inputs = arguments()
     inputs[2].requires_grad_(False)
-    assert torch.autograd.gradcheck(backward, (*inputs, random(3, 5)))
+    assert torch.autograd.gradcheck(tdp.backward_tdp_torch, (*inputs, random(3, 5)))
 
 
 @both_backwards
@@ -57,6 +58,6 @@ def test_only_the_fused_calls_reach_the_kernel(needs_native, monkeypatch):
     tdp.exported_tdp(*inputs, custom=False).sum().backward()
     with torch.no_grad():
         tdp.backward_tdp_torch(*inputs, random(3, 5))
-        assert not calls
-        tdp.backward_tdp_cuda(*inputs, tdp.exported_tdp(*inputs))
+    assert not calls
+    tdp.backward_tdp_cuda(*inputs, tdp.exported_tdp(*inputs))
     assert len(calls) == 2

@@ -23,6 +23,7 @@ from torch.testing import assert_close
 from tapeless.models import ReversibleTransformer
 from tapeless.nn import ReversibleSequence
 
+from blends import LAYERS, layer_by_definition, randomised
 from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
 
 RANKS = 2
@@ -119,7 +120,26 @@ def walking_up_for_a_second_backward():
         compare(pairs_of(), fsdp(branches_of), retain=True)
 
 
+def time_dependent_layers_under_fsdp():
+    for make in LAYERS.values():
+        with torch.device("meta"):
+            fresh = make(4)
+        fully_shard(fresh, mesh=init_device_mesh("cpu", (RANKS,)))
+        fresh.to_empty(device="cpu").reset_parameters()
+        for part in fresh.children():
+            assert_close(part.param0.full_tensor(), part.param1.full_tensor())
+
+        plain = randomised(make(4))
+        sharded = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (RANKS,)))
+        batch = torch.randn(6, 2, 4).double(), torch.randn(6)
+        sharded(*(each.chunk(RANKS)[dist.get_rank()] for each in batch)).square().mean().backward()
+        layer_by_definition(plain, *batch).square().mean().backward()
+        for ours, expected in zip(sharded.parameters(), plain.parameters(), strict=True):
+            assert_close(ours.grad.full_tensor(), expected.grad)
+
+
 CASES = {
+    "time-dependent layers under fsdp": time_dependent_layers_under_fsdp,
     "ddp": lambda: compare(pairs_of(), ddp()),
     "ddp, shared weights": lambda: compare(shared_pairs(), ddp()),
     "ddp, unused weights": lambda: compare(

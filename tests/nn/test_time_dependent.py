@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.nn.utils import parametrize, prune, spectral_norm
 from torch.testing import assert_close
 
 import tapeless
@@ -190,6 +191,32 @@ def test_device_and_dtype(kind):
         *nn.TimeDependentLinear(2, 3, **options).parameters(),
     ]
     assert {(each.device.type, each.dtype) for each in tensors} == {tuple(options.values())}
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda part: prune.l1_unstructured(part, "param0", 0.5),
+        lambda part: spectral_norm(part, "param1"),
+    ],
+    ids=["prune", "spectral norm"],
+)
+def test_a_tensor_that_a_hook_computes_is_refused_rather_than_left_stale(layer, rewrite):
+    part, x = next(layer.children()), random(3, 5)
+    expected = layer(x, 0.5)
+    part.register_forward_pre_hook(lambda *_: None)
+    assert torch.equal(layer(x, 0.5), expected)
+    rewrite(part)
+    assert part(0.5).requires_grad
+    with pytest.raises(tapeless.TapelessError, match="parametrize"):
+        layer(x, 0.5)
+
+
+def test_a_parametrization_is_followed(layer):
+    x, times, twin = random(3, 5), random(3), copy.deepcopy(layer)
+    parametrize.register_parametrization(next(layer.children()), "param0", torch.nn.Tanh())
+    next(twin.children()).param0.data.tanh_()
+    assert_close(layer(x, times), layer_by_definition(twin, x, times))
 
 
 class Branch(torch.nn.Module):

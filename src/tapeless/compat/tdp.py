@@ -3,6 +3,7 @@
 All but ``exported_tdp`` were written for flat parameters; here they too take any shape.
 """
 
+import torch
 from torch import Tensor
 
 from tapeless.backends import selection
@@ -45,17 +46,18 @@ class TDP:
     apply = staticmethod(tdp_cuda)
 
 
+@torch.no_grad()
 def backward_tdp_cuda(
     param0: Tensor, param1: Tensor, weight: Tensor, bias: Tensor, times: Tensor, g_result: Tensor
 ) -> tuple[Tensor, ...]:
-    """The gradients of the four parameters, given the result's."""
+    """The gradients of the four parameters, given the result's. Autograd does not record it."""
     return _gradients([param0, param1, weight, bias], times, g_result, selection.requested())
 
 
 def backward_tdp_torch(
     param0: Tensor, param1: Tensor, weight: Tensor, bias: Tensor, times: Tensor, g_result: Tensor
 ) -> tuple[Tensor, ...]:
-    """``backward_tdp_cuda`` on the reference back end."""
+    """``backward_tdp_cuda`` on the reference back end, and differentiable."""
     return _gradients([param0, param1, weight, bias], times, g_result, "reference")
 
 

@@ -5,14 +5,16 @@ import math
 import torch
 from torch import Tensor, nn
 
+from tapeless.errors import TapelessError
 from tapeless.nn.arguments import positive, require_features
-from tapeless.ops.arguments import require_dense
+from tapeless.ops.arguments import is_number, require_dense
 from tapeless.ops.tdp.blend import COMPUTE_TYPES, LAYER_SLOPE_OFFSET
 from tapeless.ops.tdp.linear import linear
 from tapeless.ops.tdp.norm import norm
 from tapeless.ops.tdp.op import blend_at
 
 _Device = torch.device | str | None
+_TENSOR_NAMES = ("param0", "param1", "nodecay_weight", "nodecay_bias")
 
 
 class TimeDependentParameter(nn.Module):
@@ -38,10 +40,13 @@ class TimeDependentParameter(nn.Module):
 
     def forward(self, times: Tensor | float) -> Tensor:
         """``(T, *shape)`` for ``(T,)`` times, or ``shape`` for a scalar."""
-        return blend_at(_tensors_of(self), times, LAYER_SLOPE_OFFSET)
+        return blend_at(self._tensors(), times, LAYER_SLOPE_OFFSET)
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.param0.shape)}"
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in _TENSOR_NAMES]
 
 
 class TimeDependentLinear(nn.Module):
@@ -71,7 +76,7 @@ class TimeDependentLinear(nn.Module):
     def reset_parameters(self) -> None:
         # DiMR truncates this at 2, a hundred deviations out, which torch cannot do on fake tensors.
         nn.init.normal_(self.weight.param0, std=0.02)
-        _restart(self.weight, self.weight.param0)
+        _restart(self.weight)
         _restart(self.bias, 0)
 
     def forward(self, x: Tensor, times: Tensor | float) -> Tensor:
@@ -86,7 +91,7 @@ class _Norm(nn.Module):
     def __init__(self, features: int, eps: float) -> None:
         super().__init__()
         self.features = positive("features", features)
-        if isinstance(eps, bool) or not isinstance(eps, int | float):
+        if not is_number(eps):
             raise TypeError(f"eps must be a number, but got {eps!r}.")
         if not 0 <= eps < math.inf:
             raise ValueError(f"eps must be finite and not negative, but got {eps}.")
@@ -158,12 +163,19 @@ class TimeDependentRMSNorm(_Norm):
 
 
 def _tensors_of(*parameters: TimeDependentParameter | None) -> list[Tensor]:
-    return [
-        tensor
-        for each in parameters
-        if each is not None
-        for tensor in (each.param0, each.param1, each.nodecay_weight, each.nodecay_bias)
-    ]
+    """For a layer, which reads its parameters without calling them."""
+    tensors = []
+    for each in parameters:
+        if each is None:
+            continue
+        if each._forward_pre_hooks and any(name in vars(each) for name in _TENSOR_NAMES):
+            raise TapelessError(
+                "A forward pre-hook computes a tensor of this layer's time-dependent parameter, as "
+                "prune, spectral_norm and weight_norm do, but the layer cannot run that hook. Use "
+                "torch.nn.utils.parametrize or torch.nn.utils.parametrizations instead."
+            )
+        tensors += each._tensors()
+    return tensors
 
 
 def _real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -180,9 +192,11 @@ def _unset(
 
 
 @torch.no_grad()
-def _restart(parameter: TimeDependentParameter | None, value: Tensor | float) -> None:
+def _restart(parameter: TimeDependentParameter | None, value: float | None = None) -> None:
+    """At ``value``, or else at ``param0``, whatever the time."""
     if parameter is not None:
-        parameter.param0[...] = value
+        if value is not None:
+            parameter.param0.fill_(value)
         parameter.param1.copy_(parameter.param0)
         parameter.nodecay_weight.zero_()
         parameter.nodecay_bias.zero_()

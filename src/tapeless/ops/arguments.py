@@ -1,5 +1,8 @@
 """What every operator asks of its arguments."""
 
+import numbers
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,3 +17,11 @@ def require_dense(name: str, tensor: Tensor) -> None:
 
 def is_autocasting(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def is_number(value: object) -> bool:
+    """A real one. torch.compile shows NumPy's as arrays, and some numbers as symbols."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0
+    kinds = (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
+    return isinstance(value, kinds) and not isinstance(value, bool)

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -177,12 +178,24 @@ def test_inductor_on_all_three_operators():
     assert_same_function(compiled, model("definition"), inputs, 1e-12, floor=1e-3)
 
 
-def test_a_compiled_layer_takes_a_new_number_without_recompiling():
+@pytest.mark.parametrize("kind", [float, np.float64, np.float32])
+def test_a_compiled_layer_takes_a_new_number_without_recompiling(kind):
     torch.compiler.reset()
     layer, x = randomised(LAYERS["linear"](4)), random(3, 4)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    for time in torch.linspace(0.1, 0.9, 12).tolist():
+    for time in map(kind, np.linspace(0.1, 0.9, 12)):
         assert_near([compiled(x, time)], [layer(x, time)], 1e-15)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_whose_size_depends_on_the_data():
+    def of_some(x, times):
+        chosen = (times > 0).nonzero()[:, 0]
+        return layer(x[chosen], times[chosen])
+
+    layer, inputs = randomised(LAYERS["linear"](4)), (random(9, 4), random(9))
+    compiled = torch.compile(of_some, fullgraph=True, backend="aot_eager")
+    assert_same_function(compiled, of_some, inputs, 1e-15)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """The four tensors of a time-dependent parameter, and the times at which it is wanted."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tapeless.ops.arguments import require_dense
+from tapeless.ops.arguments import is_number, require_dense
 from tapeless.ops.memory import new_result, resolved
 
 NAMES = ("param0", "param1", "weight", "bias")
@@ -20,7 +20,6 @@ COMPUTE_TYPES = {
 # The layers store their slope less one. Added beforehand, the one would cost a copy of the slope,
 # and in a half type most of its digits.
 LAYER_SLOPE_OFFSET = 1
-_NUMBERS = (float, int, numbers.Real, torch.SymFloat, torch.SymInt)
 
 Call = Callable[[], object]
 """A kernel's call, prepared. The rows that it reads, if contiguous, may be filled afterwards."""
@@ -59,8 +58,10 @@ def check_parameters(tensors: Sequence[Tensor]) -> None:
 def checked_times(times: Tensor | float, parameter: Tensor) -> Tensor:
     """A tensor of no axis or one, on the parameter's device."""
     if not isinstance(times, Tensor):
-        if isinstance(times, bool) or not isinstance(times, _NUMBERS):
+        if not is_number(times):
             raise TypeError(f"times must be a tensor or a number, not {type(times).__name__}.")
+        if isinstance(times, np.ndarray):
+            return checked_times(torch.as_tensor(times, device=parameter.device), parameter)
         # Unlike `torch.full`, this does not recompile for each new number.
         return parameter.new_zeros((), dtype=COMPUTE_TYPES[parameter.dtype]) + times
     require_dense("argument times", times)

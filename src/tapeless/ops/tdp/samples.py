@@ -62,7 +62,8 @@ def checked(tensors: Sequence[Tensor], times: Tensor | float, weight_axes: int) 
                 f"The input is on {x.device} and the layer on {each.device}; move one with .to()."
             )
     times = checked_times(times, weight)
-    if times.numel() != 1 and (x.dim() < 2 or times.shape[0] != x.shape[0]):
+    is_per_sample = times.dim() == 1 and x.dim() > 1 and times.shape[0] == x.shape[0]
+    if not is_per_sample and times.numel() != 1:
         each_sample = f", or ({x.shape[0]},) for one a sample" if x.dim() > 1 else ""
         raise ValueError(
             f"times has shape {tuple(times.shape)}, but an input of shape {tuple(x.shape)} needs "
