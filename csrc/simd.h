@@ -199,8 +199,8 @@ struct BFloat16 : HalfFormat {
     return x == x ? nearest_even : bits | 0x00400000u;
   }
 
+  // GCC's own conversions take more instructions than these.
 #if defined(__AVX512F__)
-  // GCC's own conversions take several instructions.
   static ALWAYS_INLINE Floats widen(HalfWords x) {
     const __m512i words = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(x));
     return bit_cast<Floats>(bit_cast<Words>(words) << 16);
@@ -208,6 +208,15 @@ struct BFloat16 : HalfFormat {
   static ALWAYS_INLINE HalfWords narrow(Floats x) {
     const __m512i words = bit_cast<__m512i>(round_bits(x) >> 16);
     return bit_cast<HalfWords>(_mm512_maskz_cvtepi32_epi16(0xffff, words));
+  }
+#elif defined(__AVX2__)
+  static ALWAYS_INLINE Floats widen(HalfWords x) {
+    return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(x))) << 16);
+  }
+  static ALWAYS_INLINE HalfWords narrow(Floats x) {
+    const __m256i words = bit_cast<__m256i>(round_bits(x) >> 16);
+    const __m128i upper = _mm256_extracti128_si256(words, 1);
+    return bit_cast<HalfWords>(_mm_packus_epi32(_mm256_castsi256_si128(words), upper));
   }
 #else
   static ALWAYS_INLINE Floats widen(HalfWords x) {

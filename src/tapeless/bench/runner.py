@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tapeless import heap
 from tapeless.backends import environment
+from tapeless.bench import pages
 from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
 from tapeless.checking.gradients import relative_error
 from tapeless.measure.allocations import peak_bytes
@@ -37,6 +38,8 @@ def run_case(section: str, case: Case) -> list[Row]:
             with _noting_failure(row):
                 trials[name] = make_trial(name)
                 _inspect(trials[name], row, case, expected)
+        if case.pages is not None:
+            pages.use(case.pages)
         if case.rounds:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
             for name, timing in time_interleaved(steps, case.rounds, case.turn_seconds).items():

@@ -48,6 +48,8 @@ class Case:
     """A quick step is repeated for this long in each turn, or it would never find a warm cache."""
     moved_bytes: int = 0
     """The least memory traffic that a step needs, which gives each contender a rate."""
+    pages: str | None = None
+    """The kind that the timed steps get, from ``bench/pages.py``; by default, whatever is there."""
 
 
 @dataclass(frozen=True)

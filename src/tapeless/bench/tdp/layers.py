@@ -28,6 +28,7 @@ def sections(full: bool) -> list[Section]:
                 tolerance=1e-5,
                 rounds=41 if full else 15,
                 saved_bytes=True,
+                pages=pages.REUSED,
             )
             for samples, tokens in shapes
         ]
@@ -52,7 +53,6 @@ def _materialised(
 
 
 def _prepare(kind: str, samples: int, tokens: int) -> Callable[[str], Trial]:
-    pages.use(pages.REUSED)
     torch.manual_seed(0)
     layer = TimeDependentLinear(WIDTH, WIDTH) if kind == LINEAR else TimeDependentLayerNorm(WIDTH)
     plain = nn.Linear(WIDTH, WIDTH) if kind == LINEAR else nn.LayerNorm(WIDTH)

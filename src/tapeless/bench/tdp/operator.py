@@ -31,10 +31,11 @@ def sections(full: bool) -> list[Section]:
             Case(
                 {"pages": kind, "pass": name},
                 [EAGER, COMPILED, OURS, BANDWIDTH],
-                functools.partial(_prepare, dtype, kind, name),
+                functools.partial(_prepare, dtype, name),
                 tolerance,
                 rounds=21 if full else 7,
                 moved_bytes=moved_bytes(dtype, name),
+                pages=kind,
             )
             for kind, name in settings
         ]
@@ -69,8 +70,7 @@ def agreement(found: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, 
     }
 
 
-def _prepare(dtype: torch.dtype, page_kind: str, passes: str) -> Callable[[str], Trial]:
-    pages.use(page_kind)
+def _prepare(dtype: torch.dtype, passes: str) -> Callable[[str], Trial]:
     torch.manual_seed(0)
     arguments = [torch.randn(ELEMENTS, dtype=dtype, requires_grad=True) for _ in range(4)]
     # Float32 times would make the peers compute and return float32.
@@ -88,8 +88,6 @@ def _prepare(dtype: torch.dtype, page_kind: str, passes: str) -> Callable[[str],
             function = torch.compile(formula, fullgraph=True, dynamic=False)
         step = _step(function, arguments, gradient, passes)
         accuracy = agreement(step(), expected)
-        # Again, as checking the results has left gaps of its own.
-        pages.use(page_kind)
         return Trial(step, lambda: accuracy)
 
     return trial
