@@ -45,6 +45,14 @@ def map_large_blocks(afresh: bool) -> None:
         libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX if afresh else 0)
 
 
+def contains(address: int) -> bool:
+    """Whether this lies in glibc's main heap, rather than in a mapping of its own."""
+    if (libc := _glibc()) is None:
+        return False
+    libc.sbrk.restype = ctypes.c_size_t
+    return bool(address < libc.sbrk(ctypes.c_ssize_t(0)))
+
+
 def advise_huge_pages(address: int, size: int) -> None:
     """Ask for fresh memory to be faulted in by huge pages. Does nothing without glibc."""
     if (libc := _glibc()) is not None:

@@ -2,19 +2,21 @@
 
 import functools
 import json
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from tapeless import heap
-from tapeless.bench import pages
 from tapeless.bench.tdp import layers, operator
 from tapeless.cli import main
 
 
 def test_every_form_agrees_and_is_measured(tmp_path, monkeypatch, capsys):
-    for module, name in ((heap, "keep_free_pages"), (heap, "has_huge_pages"), (pages, "use")):
-        monkeypatch.setattr(module, name, lambda *_: False)
+    for name in ("keep_free_pages", "has_huge_pages", "map_large_blocks"):
+        monkeypatch.setattr(heap, name, lambda **_: False)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(operator, "ELEMENTS", 101)
     monkeypatch.setattr(layers, "WIDTH", 8)
@@ -48,3 +50,22 @@ def test_agreement_reports_the_worst_result():
     exact = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
     found = operator.agreement([exact - 5, exact.flip(0), exact], [exact] * 3)
     assert found == pytest.approx({"correlation": -1, "largest_error": 5})
+
+
+PAGES_SCRIPT = """
+import torch
+from tapeless import heap
+from tapeless.bench import pages
+
+heap.keep_free_pages()
+for kind in (pages.REUSED, pages.FRESH):
+    before_turn = pages.use(kind)
+    before_turn()
+    print(heap.contains(torch.ones(20 * 2**20).data_ptr()))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is steered")
+def test_fresh_pages_do_not_come_from_a_gap_in_the_heap():
+    printed = subprocess.check_output([sys.executable, "-c", PAGES_SCRIPT], text=True)
+    assert printed.split() == ["True", "False"]

@@ -1,6 +1,6 @@
 """Whether a case's largest tensors get fresh pages, whose faults can outweigh the arithmetic."""
 
-import gc
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,15 +9,20 @@ from tapeless import heap
 
 FRESH, REUSED = "fresh", "reused"
 
-_ballast: list[Tensor] = []
 
+def use(kind: str | None) -> Callable[[], None]:
+    """Returns what to call before each timed turn. Does nothing without glibc."""
+    ballast: list[Tensor] = []
 
-def use(kind: str) -> None:
-    """Until the next call. Without glibc, the system's allocator does as it likes."""
-    _ballast.clear()
-    gc.collect()
-    heap.map_large_blocks(afresh=kind == FRESH)
-    if kind == FRESH:
-        # Gaps that earlier work left in the heap would serve some contenders. These fill them.
-        for _ in range(2 * heap.resident_bytes() // heap.LARGEST_REUSED_BLOCK):
-            _ballast.append(torch.empty(heap.LARGEST_REUSED_BLOCK, dtype=torch.uint8))
+    def fill_gaps() -> None:
+        # A large gap that earlier work left in the heap would spare some contenders their faults.
+        # The bound is for other allocators, all of whose blocks may lie there.
+        for _ in range(heap.resident_bytes() // heap.LARGEST_REUSED_BLOCK if kind == FRESH else 0):
+            block = torch.empty(heap.LARGEST_REUSED_BLOCK, dtype=torch.uint8)
+            if not heap.contains(block.data_ptr()):
+                return
+            ballast.append(block)
+
+    if kind is not None:
+        heap.map_large_blocks(afresh=kind == FRESH)
+    return fill_gaps

@@ -38,11 +38,10 @@ def run_case(section: str, case: Case) -> list[Row]:
             with _noting_failure(row):
                 trials[name] = make_trial(name)
                 _inspect(trials[name], row, case, expected)
-        if case.pages is not None:
-            pages.use(case.pages)
         if case.rounds:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
-            for name, timing in time_interleaved(steps, case.rounds, case.turn_seconds).items():
+            timings = time_interleaved(steps, case.rounds, case.turn_seconds, pages.use(case.pages))
+            for name, timing in timings.items():
                 rows[name].seconds = timing
                 if case.moved_bytes:
                     rows[name].metrics["bytes_per_second"] = case.moved_bytes / timing.median

@@ -26,7 +26,10 @@ def time_once(step: Callable[[], object]) -> float:
 
 
 def time_interleaved(
-    steps: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = 0.0
+    steps: Mapping[str, Callable[[], object]],
+    rounds: int,
+    turn_seconds: float = 0.0,
+    before_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Timing]:
     """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike.
 
@@ -38,6 +41,7 @@ def time_interleaved(
     for turn in range(rounds):
         # A step inherits its predecessor's caches and heap, so the order alternates.
         for name in reversed(names) if turn % 2 else names:
+            before_turn()
             seconds[name].append(_time_turn(steps[name], turn_seconds))
     return {name: _summarise(seconds[name]) for name in names}
 
