@@ -2,9 +2,9 @@
 // times[t] * slope + bias.
 //
 // The four parameters are dense arrays of `size` elements, and the rows, a result or its gradient,
-// are `count` more such arrays. Threads share out the columns, and take them a block at
-// a time. A block's parameters are widened once and stay in the cache, with its sums, while every
-// row passes. Only the loops over the rows depend on the rows' format.
+// are `count` more such arrays. Threads share out the columns, and take them a block at a time. A
+// block's parameters are widened once and stay in the cache, with its sums, while every row passes.
+// Only the loops over the rows depend on the rows' format.
 #include <type_traits>
 
 #include "kernels.h"
