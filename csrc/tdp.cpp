@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels.h"
+#include "numbers.h"
 #include "parallel.h"
 #include "prefetch.h"
 #include "sigmoid.h"
@@ -42,8 +43,7 @@ ALWAYS_INLINE void with_format(int64_t type, Body body) {
 
 template <class Vector>
 struct Block {
-  using Scalar = std::decay_t<decltype(Vector{}[0])>;
-  static constexpr int kCount = kVectorBytes / sizeof(Scalar);
+  static constexpr int kCount = Numbers<Vector>::kCount;
   static constexpr int kColumns = kBlockVectors * kCount;
 
   struct Parameters {
@@ -125,7 +125,7 @@ struct Rows {
   ALWAYS_INLINE Rows(const TdpCall& call, int64_t first) : first(first), step(call.row_step) {
     start = static_cast<Element*>(call.rows) + first * step;
     ahead = first + count < call.count ? count * step : Block<Vector>::kColumns - first * step;
-    const auto* all_times = static_cast<const typename Block<Vector>::Scalar*>(call.times);
+    const auto* all_times = static_cast<const typename Numbers<Vector>::Scalar*>(call.times);
     for_constants<count>([&](auto row) INLINED {
       times[row] = broadcast<Vector>(all_times[first + row]);
     });
@@ -268,9 +268,7 @@ void backward(const TdpCall& call, int64_t begin, int64_t end, double* time_sums
   Sums<Vector> sums[kBlockVectors];
   for (int64_t column = begin; column < end; column += block.kColumns) {
     block.read(call, column, end);
-    block.for_vectors([&](int vector, int64_t, int) INLINED {
-      sums[vector] = Sums<Vector>();
-    });
+    clear(sums, (block.columns + block.kCount - 1) / block.kCount);
     with_format<Vector>(call.row_type, [&](auto format) {
       if (time_sums) {
         add_rows<decltype(format), true>(call, block, sums, time_sums);

@@ -9,7 +9,6 @@ from torch import Tensor
 from tapeless.backends import selection
 from tapeless.ops.arguments import require_dense
 from tapeless.ops.tdp import op
-from tapeless.ops.tdp.blend import check_parameters, checked_times
 
 __all__ = [
     "TDP",
@@ -37,7 +36,7 @@ def tdp_torch(
     param0: Tensor, param1: Tensor, weight: Tensor, bias: Tensor, times: Tensor
 ) -> Tensor:
     """The reference, which also saves only its arguments."""
-    return op.TDP(_checked([param0, param1, weight, bias], times), 0, backend="reference")
+    return op.TDP(op.checked([param0, param1, weight, bias], times), 0, backend="reference")
 
 
 class TDP:
@@ -61,15 +60,10 @@ def backward_tdp_torch(
     return _gradients([param0, param1, weight, bias], times, g_result, "reference")
 
 
-def _checked(parameters: list[Tensor], times: Tensor) -> list[Tensor]:
-    check_parameters(parameters)
-    return [*parameters, checked_times(times, parameters[0])]
-
-
 def _gradients(
     parameters: list[Tensor], times: Tensor, gradient: Tensor, backend: str | None
 ) -> tuple[Tensor, ...]:
-    tensors = _checked(parameters, times)
+    tensors = op.checked(parameters, times)
     require_dense("argument g_result", gradient)
     op.TDP.check_gradient(gradient, tensors, 0)
     gradients = op.TDP.gradients(gradient, [True] * 4 + [False], tensors, backend, 0)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from tapeless.errors import TapelessError
 from tapeless.nn.arguments import positive, require_features
-from tapeless.ops.arguments import is_number, require_dense
-from tapeless.ops.tdp.blend import COMPUTE_TYPES, LAYER_SLOPE_OFFSET
+from tapeless.ops.arguments import COMPUTE_TYPES, is_number, require_dense
+from tapeless.ops.tdp.blend import LAYER_SLOPE_OFFSET
 from tapeless.ops.tdp.linear import linear
 from tapeless.ops.tdp.norm import norm
 from tapeless.ops.tdp.op import blend_at

@@ -6,6 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# The real dtypes that operators take, and what each is computed in.
+COMPUTE_TYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.bfloat16: torch.float32,
+    torch.float16: torch.float32,
+}
+
 
 def require_dense(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):

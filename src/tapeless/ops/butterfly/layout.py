@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tapeless.ops import arguments
+
 COMPUTE_TYPES = {
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-    torch.bfloat16: torch.float32,
-    torch.float16: torch.float32,
+    **arguments.COMPUTE_TYPES,
     torch.complex32: torch.complex64,
     torch.complex64: torch.complex64,
     torch.complex128: torch.complex128,

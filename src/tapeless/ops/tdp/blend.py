@@ -7,16 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapeless.ops.arguments import is_number, require_dense
+from tapeless.ops.arguments import COMPUTE_TYPES, is_number, require_dense
 from tapeless.ops.memory import new_result, resolved
 
 NAMES = ("param0", "param1", "weight", "bias")
-COMPUTE_TYPES = {
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-    torch.bfloat16: torch.float32,
-    torch.float16: torch.float32,
-}
 # The layers store their slope less one. Added beforehand, the one would cost a copy of the slope,
 # and in a half type most of its digits.
 LAYER_SLOPE_OFFSET = 1

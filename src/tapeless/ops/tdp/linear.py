@@ -10,12 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tapeless.ops.arguments import is_autocasting
+from tapeless.ops.arguments import COMPUTE_TYPES, is_autocasting
 from tapeless.ops.memory import with_dense_rows
 from tapeless.ops.recomputed import Gradients, Recomputed
 from tapeless.ops.tdp import kernels, reference
 from tapeless.ops.tdp.blend import (
-    COMPUTE_TYPES,
     Call,
     new_gradients,
     new_time_sums,

@@ -34,8 +34,12 @@ def tdp(
 
 
 def blend_at(parameters: list[Tensor], times: Tensor | float, slope_offset: int) -> Tensor:
+    return TDP(checked(parameters, times), slope_offset)
+
+
+def checked(parameters: Sequence[Tensor], times: Tensor | float) -> list[Tensor]:
     check_parameters(parameters)
-    return TDP([*parameters, checked_times(times, parameters[0])], slope_offset)
+    return [*parameters, checked_times(times, parameters[0])]
 
 
 def _plain(tensors: Sequence[Tensor], slope_offset: int) -> Tensor:
@@ -45,9 +49,8 @@ def _plain(tensors: Sequence[Tensor], slope_offset: int) -> Tensor:
 
 
 def _shape(tensors: Sequence[Tensor], slope_offset: int) -> Sequence[int]:
-    check_parameters(tensors[:4])
-    param0 = tensors[0]
-    return (*checked_times(tensors[4], param0).shape, *param0.shape)
+    param0, *_, times = checked(tensors[:4], tensors[4])
+    return (*times.shape, *param0.shape)
 
 
 def _forward(backend: str, tensors: Sequence[Tensor], out: Tensor, slope_offset: int) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tapeless.ops.arguments import COMPUTE_TYPES
 from tapeless.ops.tdp.blend import (
-    COMPUTE_TYPES,
     LAYER_SLOPE_OFFSET,
     Blend,
     check_parameters,
