@@ -18,7 +18,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Contraction would change roundings, which the stream kernel must share with its reference.
+# Contraction would change roundings, which the stream and fold kernels share with their references.
 add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off)
 
 option(TAPELESS_SANITIZE "Build for `make sanitize`" OFF)
@@ -29,14 +29,16 @@ if(TAPELESS_SANITIZE)
   add_compile_definitions(EMULATE_AVX512)
 else()
   # They unroll what matters themselves; -O3 doubles the build time and is no faster.
-  set_source_files_properties(csrc/butterfly.cpp csrc/tdp.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(csrc/butterfly.cpp csrc/fold.cpp csrc/tdp.cpp
+                              PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 add_library(tapeless_native MODULE csrc/dispatch.cpp csrc/parallel.cpp)
 set_target_properties(tapeless_native PROPERTIES PREFIX "lib" SUFFIX ".so")
 
 function(add_kernels instruction_set)
-  add_library(${instruction_set} OBJECT csrc/butterfly.cpp csrc/peak.cpp csrc/stream.cpp csrc/tdp.cpp)
+  add_library(${instruction_set} OBJECT
+              csrc/butterfly.cpp csrc/fold.cpp csrc/peak.cpp csrc/stream.cpp csrc/tdp.cpp)
   target_compile_definitions(${instruction_set} PRIVATE INSTRUCTION_SET=${instruction_set})
   target_compile_options(${instruction_set} PRIVATE ${ARGN})
   target_link_libraries(tapeless_native PRIVATE ${instruction_set})

@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 3;
+  return 4;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -68,6 +68,23 @@ EXPORT void tapeless_butterfly(int level, const tapeless::ButterflyCall* call,
 EXPORT void tapeless_tdp(int level, const tapeless::TdpCall* call) {
   static constexpr void (*kernels[])(const tapeless::TdpCall&) = KERNELS_BY_LEVEL(tdp);
   kernels[level](*call);
+}
+
+// Scratch of up to this size comes from the stack, which spares a small call its allocation.
+constexpr int64_t kFoldStackBytes = 64 << 10;
+
+// Returns zero, or else the bytes of scratch that it must be called again with.
+EXPORT int64_t tapeless_fold(int level, const tapeless::FoldCall* call, void* scratch) {
+  static constexpr int64_t (*sizes[])(const tapeless::FoldCall&) =
+      KERNELS_BY_LEVEL(fold_scratch_bytes);
+  static constexpr void (*kernels[])(const tapeless::FoldCall&, void*) = KERNELS_BY_LEVEL(fold);
+  const int64_t needed = sizes[level](*call);
+  if (!scratch && needed > kFoldStackBytes) {
+    return needed;
+  }
+  alignas(64) char stack[kFoldStackBytes];
+  kernels[level](*call, scratch ? scratch : stack);
+  return 0;
 }
 
 EXPORT int64_t tapeless_spin_multiply_adds(int level, int64_t rounds, int threads) {

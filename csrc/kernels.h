@@ -106,6 +106,45 @@ struct TdpCall {
   double* time_sums;
 };
 
+enum class FoldMode : int64_t { forward, replay, unfold };
+
+// Polygons in float32 or float64. The steps count real numbers, and any of them may be zero.
+struct FoldArray {
+  void* data;
+  int64_t type;
+  int64_t polygon_step;
+  int64_t vertex_step;
+  // From a real part to its imaginary part.
+  int64_t part_step;
+};
+
+struct FoldCall {
+  FoldMode mode;
+  int64_t polygons;
+  int64_t vertices;
+  int64_t steps;
+  int64_t threads;
+  double eps;
+  // From this size of the denominator on, a fold is not ordinary.
+  double far;
+  // How near its input `unfold` must bring a vertex, as a share of the shorter edge there.
+  double tolerance;
+  const int64_t* schedule;
+  // A real and an imaginary part for each step; null for the plain fold.
+  const double* ratios;
+  FoldArray input;
+  // The output in float64. Forward writes it unless its data is null, and `unfold` reads it.
+  FoldArray end;
+  // Forward writes the output here; the others read the output's gradient.
+  FoldArray output;
+  FoldArray input_gradient;
+  // Each thread adds to `2 * steps` of these, whose sum over the threads is the ratios' gradient.
+  // Null if that is not wanted.
+  double* ratio_sums;
+  // `unfold` says here of each polygon whether its gradient is not to be trusted.
+  bool* is_lost;
+};
+
 // `stream` returns false for a combination of types that it was not built for.
 #define DECLARE_KERNELS(instruction_set)                                          \
   namespace instruction_set {                                                     \
@@ -114,6 +153,8 @@ struct TdpCall {
   int64_t butterfly_scratch_bytes(const ButterflyCall& call);                     \
   void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses); \
   void tdp(const TdpCall& call);                                                  \
+  int64_t fold_scratch_bytes(const FoldCall& call);                               \
+  void fold(const FoldCall& call, void* scratch);                                 \
   int64_t spin_multiply_adds(int64_t rounds, int threads);                        \
   }
 

@@ -7,7 +7,7 @@ from tapeless.backends.selection import use_backend
 from tapeless.checking import CheckResult, check
 from tapeless.errors import BackendError, ReplayError, TapelessError
 from tapeless.measure.profile import Profile, profile
-from tapeless.replay.strategies import Invert, Store
+from tapeless.strategies import Invert, Recompute, Store
 
 __version__ = _version("tapeless")
 
@@ -16,6 +16,7 @@ __all__ = [
     "CheckResult",
     "Invert",
     "Profile",
+    "Recompute",
     "ReplayError",
     "Store",
     "TapelessError",

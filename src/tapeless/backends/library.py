@@ -15,7 +15,7 @@ INSTRUCTION_SET_VARIABLE = "TAPELESS_ISA"
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
 _FILE_NAME = "libtapeless_native.so"
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ def load() -> Library | Unavailable:
     if functions.tapeless_interface_version() != _INTERFACE_VERSION:
         return Unavailable("the native library is from another version; reinstall tapeless")
     functions.tapeless_butterfly_scratch_bytes.restype = ctypes.c_int64
+    functions.tapeless_fold.restype = ctypes.c_int64
     functions.tapeless_spin_multiply_adds.restype = ctypes.c_int64
     level = min(functions.tapeless_highest_level(), ceiling)
     return Library(functions, level, _share_openmp(functions))

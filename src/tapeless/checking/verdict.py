@@ -13,7 +13,7 @@ from tapeless.checking.gradients import errors_by_tensor, gradients, relative_er
 from tapeless.checking.preserving import preserving
 from tapeless.errors import ReplayError
 from tapeless.replay.audit import UnreplayedInvert, WatchedInvert, replacing_invert
-from tapeless.replay.strategies import Store, Strategy
+from tapeless.strategies import Store, Strategy
 
 _TOLERANCE_IN_EPSILONS = 8
 # Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tapeless.models.branches import CausalAttention, FeedForward
 from tapeless.models.output import ModelOutput
 from tapeless.nn.reversible import ReversibleSequence
-from tapeless.replay.strategies import Invert, Strategy
+from tapeless.strategies import Invert, Strategy
 
 
 class ReversibleTransformer(nn.Module):

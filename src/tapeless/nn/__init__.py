@@ -2,6 +2,7 @@
 
 from tapeless.nn.adapters import ButterflyAdapter, add_butterfly_adapters, merge_butterfly_adapters
 from tapeless.nn.butterfly import Butterfly
+from tapeless.nn.folds import FoldChain
 from tapeless.nn.orthogonal import OrthogonalButterfly
 from tapeless.nn.reversible import ReversibleSequence
 from tapeless.nn.time_dependent import (
@@ -14,6 +15,7 @@ from tapeless.nn.time_dependent import (
 __all__ = [
     "Butterfly",
     "ButterflyAdapter",
+    "FoldChain",
     "OrthogonalButterfly",
     "ReversibleSequence",
     "TimeDependentLayerNorm",

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.replay.step import Step
-from tapeless.replay.strategies import Invert, Strategy
+from tapeless.replay.strategies import couple, require_supported
+from tapeless.strategies import Invert, Strategy
 
 _DTYPES = (
     torch.float32,
@@ -48,7 +49,8 @@ class ReversibleSequence(nn.Module):
         if not isinstance(split_dim, int) or isinstance(split_dim, bool):
             raise TypeError(f"split_dim must be an int, but got {split_dim!r}.")
         self.split_dim = split_dim
-        self.memory = _valid_strategy(memory)
+        require_supported(memory)
+        self.memory = memory
         self.blocks = nn.ModuleList(_Pair(*_valid_pair(i, pair)) for i, pair in enumerate(pairs))
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
@@ -58,7 +60,7 @@ class ReversibleSequence(nn.Module):
     ) -> Tensor:
         """Apply every pair. ``arg_route`` says whether ``f`` and ``g`` receive ``kwargs``."""
         steps = self._steps(arg_route, kwargs, negate=False)
-        halves = _valid_strategy(self.memory)._couple(steps, self._split(x))
+        halves = couple(self.memory, steps, self._split(x))
         return torch.cat(halves, self.split_dim)
 
     def inverse(
@@ -70,7 +72,7 @@ class ReversibleSequence(nn.Module):
         the branches afresh, so dropout and batch statistics must be off (``eval()``).
         """
         steps = self._steps(arg_route, kwargs, negate=True)
-        halves = _valid_strategy(self.memory)._couple(steps[::-1], self._split(y)[::-1])
+        halves = couple(self.memory, steps[::-1], self._split(y)[::-1])
         return torch.cat(halves[::-1], self.split_dim)
 
     def extra_repr(self) -> str:
@@ -142,14 +144,6 @@ class _Pair(nn.Module):
     def forward(self, x: Tensor, kwargs: Mapping[str, Any], *, letter: str, negate: bool) -> Any:
         term = getattr(self, letter)(x, **kwargs)
         return -term if negate and isinstance(term, Tensor) else term
-
-
-def _valid_strategy(memory: object) -> Strategy:
-    if not isinstance(memory, Strategy):
-        raise TypeError(
-            f"memory must be tapeless.Invert() or tapeless.Store(), but got {memory!r}."
-        )
-    return memory
 
 
 def _valid_pair(index: int, pair: object) -> tuple[nn.Module, ...]:

@@ -1,1 +1,1 @@
-"""The tape, what a replay must restore, and the memory strategies."""
+"""The tape, what a replay must restore, and running steps under each strategy."""

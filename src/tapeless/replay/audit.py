@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from tapeless.replay.ambient import Settings
 from tapeless.replay.eager import never_compiled
 from tapeless.replay.step import Step
-from tapeless.replay.strategies import Invert, Strategy, couple_without_tape
+from tapeless.replay.strategies import Audit, couple, couple_without_tape
+from tapeless.strategies import Invert, Strategy
 
 
-class WatchedInvert(Strategy):
+class WatchedInvert(Audit):
     """``Invert``, comparing the input of every replay with a copy of the first."""
 
     def __init__(self) -> None:
@@ -21,8 +22,8 @@ class WatchedInvert(Strategy):
         self.replays = 0
 
     @never_compiled
-    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        return Invert()._couple([self._watch(step) for step in steps], halves)
+    def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+        return couple(Invert(), [self._watch(step) for step in steps], halves)
 
     def _watch(self, step: Step) -> Step:
         first: list[Tensor] = []
@@ -44,11 +45,11 @@ class WatchedInvert(Strategy):
             self.largest_error = max(self.largest_error, float(error.nan_to_num(nan=1.0)))
 
 
-class UnreplayedInvert(Strategy):
+class UnreplayedInvert(Audit):
     """The forward pass of ``Invert`` to the last bit, with every activation stored."""
 
     @never_compiled
-    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+    def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
         with Settings.for_steps(halves[0].device).applied():
             return couple_without_tape(steps, halves)
 

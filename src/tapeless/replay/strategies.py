@@ -1,8 +1,10 @@
-"""How backward gets the earlier states back."""
+"""Running a reversible sequence's steps under each strategy.
+
+Pickled models name ``Invert`` and ``Store`` as members of this module, so both must stay in it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,44 +17,47 @@ from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.half import Half
 from tapeless.replay.step import Step
 from tapeless.replay.tape import Tape
+from tapeless.strategies import Invert, Store, Strategy
 
 
-class Strategy(ABC):
+class Audit(Strategy, ABC):
+    """A stand-in for ``Invert`` that runs the steps in its own way."""
+
     @abstractmethod
-    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        """Add the steps' terms to the two halves in turn, starting with the first half.
-
-        Each step reads the half that it does not add to.
-        """
+    def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]: ...
 
 
-@dataclass(frozen=True)
-class Store(Strategy):
-    """Keep every activation, as plain autograd does. Memory grows with depth; nothing is rerun."""
-
-    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        # Copies keep the caller's tensor safe from a branch that works in place.
-        state = [each.clone() for each in halves]
-        for index, step in enumerate(steps):
-            state[index % 2] = state[index % 2] + step(state[1 - index % 2])
-        return state
+def require_supported(memory: object) -> None:
+    if not isinstance(memory, (Invert, Store, Audit)):
+        raise TypeError(
+            f"memory must be tapeless.Invert() or tapeless.Store(), but got {memory!r}."
+        )
 
 
-@dataclass(frozen=True)
-class Invert(Strategy):
-    """Keep only the last state, and rebuild the others by running the steps backwards, exactly.
+def couple(memory: Strategy, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+    """Add the steps' terms to the two halves in turn, starting with the first half.
 
-    Activation memory is flat in depth, for one more forward pass of each step. A replay that
-    differs from the first run raises ``ReplayError``.
+    Each step reads the half that it does not add to.
     """
+    require_supported(memory)
+    if isinstance(memory, Audit):
+        return memory.couple(steps, halves)
+    if isinstance(memory, Store):
+        return _store(steps, halves)
+    if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or _in_transform()):
+        # Nothing will be rebuilt, and plain additions can be fused and batched.
+        return _store(steps, halves)
+    if is_capturing_graph():
+        return _store(steps, halves)
+    return _invert(steps, halves)
 
-    def _couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
-        if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or _in_transform()):
-            # Nothing will be rebuilt, and plain additions can be fused and batched.
-            return Store()._couple(steps, halves)
-        if is_capturing_graph():
-            return Store()._couple(steps, halves)
-        return _invert(steps, halves)
+
+def _store(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+    # Copies keep the caller's tensor safe from a branch that works in place.
+    state = [each.clone() for each in halves]
+    for index, step in enumerate(steps):
+        state[index % 2] = state[index % 2] + step(state[1 - index % 2])
+    return state
 
 
 def _in_transform() -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.timing import time_interleaved, time_once
-from tapeless.replay.strategies import Store, Strategy
+from tapeless.strategies import Store, Strategy
 from tapeless.training.trainer import Trainer
 
 _TIMING_SECONDS = 1.0

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tapeless.errors import CommandError
-from tapeless.replay.strategies import Invert, Store
+from tapeless.strategies import Invert, Store
 
 VOCABULARY = 256
 STRATEGIES = {"invert": Invert(), "store": Store()}

@@ -1,0 +1,1 @@
+"""Chains of polygon folds, whose backward needs no stored states."""

@@ -1,0 +1,155 @@
+"""The fold kernels, bound to autograd for eager calls and registered for traced ones.
+
+A small chain is over in microseconds, so an ordinary eager call has a short path of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapeless.backends import selection
+from tapeless.ops import routing
+from tapeless.ops.fold import native, reference
+from tapeless.ops.fold.chain import Chain, check_ratio, checked_chain, ratio_gradient, ratio_parts
+from tapeless.ops.memory import resolved
+from tapeless.ops.recomputed import Gradients, Recomputed
+from tapeless.strategies import Invert, Recompute, Store, Strategy
+
+KERNELS = {"reference": reference, "native": native}
+
+
+def require_supported(memory: object) -> None:
+    if not isinstance(memory, (Recompute, Invert, Store)):
+        raise TypeError(
+            "memory must be tapeless.Recompute(), tapeless.Invert() or tapeless.Store(), but got "
+            f"{memory!r}."
+        )
+
+
+def apply(x: Tensor, ratio: Tensor | None, chain: Chain, memory: Strategy) -> Tensor:
+    """The tensors and the chain must have been checked."""
+    require_supported(memory)
+    tensors = [x] if ratio is None else [x, ratio]
+    is_recorded = torch.is_grad_enabled() and (
+        x.requires_grad or (ratio is not None and ratio.requires_grad)
+    )
+    is_traced = routing.is_transformed() or routing.is_traced(*tensors)
+    if isinstance(memory, Store) and (is_recorded or is_traced):
+        return _plain(tensors, *chain)
+    if is_traced:
+        # Invert() gives the same gradient, so one registered operator serves for both.
+        return _FOLD(tensors, list(chain.schedule), chain.eps, chain.has_angles)
+    backend = selection.select(x.device)
+    if is_recorded:
+        result: Tensor = _Eager.apply(x, ratio, (backend, chain, isinstance(memory, Invert)))
+        return result
+    out = x.new_empty(x.shape)
+    KERNELS[backend].forward(x, _ratios(ratio, chain), chain, out, None)
+    return out
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ratio: Tensor | None, options: Any) -> Tensor:
+        backend, chain, inverts = ctx.options = options
+        out, end = x.new_empty(x.shape), None
+        if inverts:
+            width = x.shape[-1] * (2 if x.is_complex() else 1)
+            end = x.new_empty((*x.shape[:-1], width), dtype=torch.float64)
+        KERNELS[backend].forward(x, _ratios(ratio, chain), chain, out, end)
+        ctx.save_for_backward(x, ratio, end)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, ratio, end = ctx.saved_tensors
+        backend, chain, _ = ctx.options
+        # Assigning to `.data` can change a saved tensor without autograd noticing.
+        if x.shape != gradient.shape or x.dtype != gradient.dtype or x.device != gradient.device:
+            raise ValueError(
+                f"The input of fold_chain was {gradient.dtype} {tuple(gradient.shape)} in forward, "
+                f"but is {x.dtype} {tuple(x.shape)} in backward. Leave it unchanged until then."
+            )
+        tensors = [x]
+        if ratio is not None:
+            check_ratio(ratio, len(chain.schedule), x, chain.has_angles)
+            tensors.append(ratio)
+        wanted = ctx.needs_input_grad[: len(tensors)]
+        if (
+            torch.is_grad_enabled()
+            or routing.is_transformed()
+            or routing.is_batched(gradient)
+            or routing.is_traced(gradient, *tensors)
+        ):
+            found = _FOLD.gradients(gradient, wanted, tensors, backend, *chain)
+        else:
+            found = _gradients(backend, tensors, gradient, wanted, chain, end)
+        return found[0], None if ratio is None else found[1], None
+
+
+def _gradients(
+    backend: str,
+    tensors: Sequence[Tensor],
+    gradient: Tensor,
+    wanted: Sequence[bool],
+    chain: Chain,
+    end: Tensor | None = None,
+) -> Gradients:
+    kernel, (x, ratio) = KERNELS[backend], _input_and_ratio(tensors)
+    ratios, for_ratios = _ratios(ratio, chain), ratio is not None and wanted[1]
+    if end is None:
+        of_x, of_ratios = kernel.replay(x, ratios, chain, gradient, for_ratios)
+    else:
+        of_x, of_ratios, is_lost = kernel.unfold(x, ratios, chain, gradient, for_ratios, end)
+        if is_lost.any() and for_ratios:
+            # The lost polygons are in the ratios' sum, so all of that is taken again.
+            replayed, of_ratios = kernel.replay(x, ratios, chain, gradient, True)
+            of_x = torch.where(is_lost[..., None], replayed, of_x)
+        elif is_lost.any():
+            of_x[is_lost] = kernel.replay(x[is_lost], ratios, chain, gradient[is_lost], False)[0]
+    found = [of_x if wanted[0] else None]
+    if ratio is not None and ratios is not None:
+        found.append(ratio_gradient(of_ratios, ratios, ratio, chain) if for_ratios else None)
+    return found
+
+
+def _ratios(ratio: Tensor | None, chain: Chain) -> Tensor | None:
+    return None if ratio is None else ratio_parts(resolved(ratio), chain)
+
+
+def _input_and_ratio(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return tensors[0], tensors[1] if len(tensors) > 1 else None
+
+
+def _plain(tensors: Sequence[Tensor], *options: Any) -> Tensor:
+    (x, ratio), chain = _input_and_ratio(tensors), Chain(*options)
+    return reference.plain(x, ratio_parts(ratio, chain), chain)
+
+
+def _shape(tensors: Sequence[Tensor], schedule: Sequence[int], *options: Any) -> Sequence[int]:
+    x, ratio = _input_and_ratio(tensors)
+    checked_chain(x, schedule, ratio, *options)
+    return x.shape
+
+
+def _forward(backend: str, tensors: Sequence[Tensor], out: Tensor, *options: Any) -> None:
+    (x, ratio), chain = _input_and_ratio(tensors), Chain(*options)
+    KERNELS[backend].forward(x, _ratios(ratio, chain), chain, out, None)
+
+
+def _backward(
+    backend: str, tensors: Sequence[Tensor], gradient: Tensor, wanted: Sequence[bool], *options: Any
+) -> Gradients:
+    return _gradients(backend, tensors, gradient, wanted, Chain(*options))
+
+
+_FOLD = Recomputed(
+    "fold_chain",
+    "int[] schedule, float eps, bool has_angles",
+    plain=_plain,
+    shape=_shape,
+    forward=_forward,
+    backward=_backward,
+)

@@ -1,0 +1,135 @@
+"""What defines a chain of folds, and the checks of it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapeless.ops.arguments import COMPUTE_TYPES, is_number, require_dense
+
+Schedule = Sequence[int] | Tensor | np.ndarray[Any, Any]
+
+# How near its input unfolding must bring each vertex, as a share of the shorter edge there. The
+# polygon's whole size would not do: one distant vertex would excuse any error in the others.
+ARRIVAL_TOLERANCE = 1e-10
+
+# A fold whose denominator is this large may have a distant vertex, and is not ordinary.
+FAR = 4096.0
+
+_DTYPES = frozenset((*COMPUTE_TYPES, torch.complex64, torch.complex128))
+_INT = frozenset((int,))
+
+
+class Chain(NamedTuple):
+    schedule: Sequence[int]
+    eps: float
+    has_angles: bool
+    """Whether the ratio is given as ``theta``, for ``exp(i * theta)``."""
+
+
+def checked_chain(
+    x: Tensor, schedule: Schedule, ratio: Tensor | None, eps: float, has_angles: bool = False
+) -> Chain:
+    steps = checked_schedule(schedule, vertex_count(x))
+    if ratio is not None:
+        check_ratio(ratio, len(steps), x, has_angles)
+    return Chain(steps, checked_eps(eps), has_angles)
+
+
+def vertex_count(x: Tensor) -> int:
+    require_dense("input", x)
+    if x.dtype not in _DTYPES:
+        raise TypeError(
+            f"Polygons must be floating-point, complex64 or complex128, but got {x.dtype}. "
+            "Convert them first."
+        )
+    width = x.shape[-1] if x.dim() else 0
+    if not x.dtype.is_complex and width % 2:
+        raise ValueError(
+            f"A real polygon is its n real parts and then its n imaginary parts, but the shape "
+            f"{tuple(x.shape)} has the odd width {width}."
+        )
+    vertices = width if x.dtype.is_complex else width // 2
+    if vertices < 3:
+        raise ValueError(
+            f"A polygon needs at least 3 vertices, but the shape {tuple(x.shape)} gives "
+            f"{vertices}. Pass complex (..., n), or real (..., 2n) with the real parts first."
+        )
+    return vertices
+
+
+def checked_schedule(schedule: Schedule, vertices: int) -> tuple[int, ...]:
+    """A copy, so that a change to the caller's list cannot reach backward."""
+    steps = schedule.tolist() if isinstance(schedule, (Tensor, np.ndarray)) else schedule
+    if not isinstance(steps, (list, tuple, range)) and (
+        isinstance(steps, str) or not isinstance(steps, Sequence)
+    ):
+        raise TypeError(
+            f"The schedule must be a list of vertex indices, such as [0, 2, 1], but got {steps!r}."
+        )
+    if torch.compiler.is_compiling() or not _INT.issuperset(map(type, steps)):
+        steps = [_checked_index(each) for each in steps]
+    if steps and (min(steps) < 0 or max(steps) >= vertices):
+        step = next(step for step, index in enumerate(steps) if not 0 <= index < vertices)
+        raise ValueError(
+            f"Step {step} of the schedule folds vertex {steps[step]}, which is out of range: with "
+            f"{vertices} vertices, indices go from 0 to {vertices - 1}."
+        )
+    return tuple(steps)
+
+
+def _checked_index(index: Any) -> int:
+    if isinstance(index, (Tensor, np.ndarray, np.generic)) and index.ndim == 0:
+        index = index.item()
+    if isinstance(index, bool) or not isinstance(index, (int, torch.SymInt)):
+        raise TypeError(f"The schedule's vertex indices must be integers, but one is {index!r}.")
+    return operator.index(index)
+
+
+def checked_eps(eps: float) -> float:
+    if type(eps) is not float and not is_number(eps):
+        raise TypeError(f"eps must be a number, but got {eps!r}.")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, but got {eps}.")
+    return float(eps)
+
+
+def check_ratio(ratio: Tensor, steps: int, x: Tensor, has_angles: bool) -> None:
+    name = "angle theta" if has_angles else "ratio"
+    require_dense(name, ratio)
+    if ratio.dtype not in (COMPUTE_TYPES if has_angles else _DTYPES):
+        kinds = "floating-point" if has_angles else "floating-point, complex64 or complex128"
+        raise TypeError(f"The {name} must be {kinds}, but got {ratio.dtype}.")
+    if ratio.shape != (steps,):
+        raise ValueError(
+            f"The schedule has {steps} steps and each needs one {name}, so that must have shape "
+            f"({steps},), but got {tuple(ratio.shape)}."
+        )
+    if ratio.device != x.device:
+        raise ValueError(
+            f"The {name} is on {ratio.device}, but the input is on {x.device}. Move one of them."
+        )
+
+
+def ratio_parts(ratio: Tensor | None, chain: Chain) -> Tensor | None:
+    """Each step's real and imaginary part, as ``(steps, 2)`` in float64."""
+    if ratio is None:
+        return None
+    if ratio.is_complex():
+        return torch.view_as_real(ratio.resolve_conj()).double()
+    ratio = ratio.double()
+    parts = (ratio.cos(), ratio.sin()) if chain.has_angles else (ratio, torch.zeros_like(ratio))
+    return torch.stack(parts, 1)
+
+
+def ratio_gradient(of_parts: Tensor, parts: Tensor, ratio: Tensor, chain: Chain) -> Tensor:
+    """From the gradient of ``ratio_parts``'s result."""
+    if ratio.is_complex():
+        return torch.view_as_complex(of_parts).to(ratio.dtype)
+    real, imaginary = of_parts.unbind(1)
+    gradient = imaginary * parts[:, 0] - real * parts[:, 1] if chain.has_angles else real
+    return gradient.to(ratio.dtype, copy=True, memory_format=torch.contiguous_format)

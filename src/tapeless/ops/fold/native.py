@@ -1,0 +1,126 @@
+"""Polygon folds in C++, with the reference's interface."""
+
+import ctypes
+import functools
+import struct
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tapeless.backends import library
+from tapeless.ops.fold.chain import ARRIVAL_TOLERANCE, FAR, Chain
+from tapeless.ops.memory import address_to_fill, resolved
+
+# `FoldMode`, `FoldCall` and an unused `FoldArray` of csrc/kernels.h.
+_FORWARD, _REPLAY, _UNFOLD = range(3)
+_CALL = struct.Struct("5q3d2P" + 4 * "P4q" + "2P")
+_ABSENT = (0,) * 5
+# Less work than this does not repay waking a thread.
+_FOLDS_PER_THREAD = 2**13
+
+_Array = tuple[int, ...]
+
+
+def forward(
+    x: Tensor, ratios: Tensor | None, chain: Chain, out: Tensor, end: Tensor | None
+) -> None:
+    x = _readable(x)
+    wide = out if out.dtype is x.dtype else x.new_empty(out.shape)
+    arrays = (*_strided(x), *(_ABSENT if end is None else _dense(end)), *_dense(wide), *_ABSENT)
+    _run(_FORWARD, x, ratios, chain, arrays, False, 0)
+    if wide is not out:
+        out.copy_(wide)
+
+
+def replay(
+    x: Tensor, ratios: Tensor | None, chain: Chain, gradient: Tensor, for_ratios: bool
+) -> tuple[Tensor, Tensor | None]:
+    return _backward(_REPLAY, x, ratios, chain, gradient, for_ratios, _ABSENT, 0)
+
+
+def unfold(
+    x: Tensor, ratios: Tensor | None, chain: Chain, gradient: Tensor, for_ratios: bool, end: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    end, is_lost = _readable(end), x.new_empty(x.shape[:-1], dtype=torch.bool)
+    arguments = (x, ratios, chain, gradient, for_ratios, _strided(end), is_lost.data_ptr())
+    return *_backward(_UNFOLD, *arguments), is_lost
+
+
+def _backward(
+    mode: int,
+    x: Tensor,
+    ratios: Tensor | None,
+    chain: Chain,
+    gradient: Tensor,
+    for_ratios: bool,
+    end: _Array,
+    is_lost: int,
+) -> tuple[Tensor, Tensor | None]:
+    rows, gradient = _readable(x), _readable(gradient)
+    of_x = rows.new_empty(x.shape)
+    arrays = (*_strided(rows), *end, *_strided(gradient), *_dense(of_x))
+    of_ratios = _run(mode, rows, ratios, chain, arrays, for_ratios, is_lost)
+    return of_x if rows.dtype is x.dtype else of_x.to(x.dtype), of_ratios
+
+
+def _run(
+    mode: int,
+    x: Tensor,
+    ratios: Tensor | None,
+    chain: Chain,
+    arrays: _Array,
+    for_ratios: bool,
+    is_lost: int,
+) -> Tensor | None:
+    """Returns the ratios' gradient, if that is asked for."""
+    (polygons, width), steps = x.shape, len(chain.schedule)
+    threads = polygons * (steps + width) // _FOLDS_PER_THREAD
+    threads = min(threads, torch.get_num_threads()) if threads else 1
+    ratios = None if ratios is None else ratios.contiguous()
+    sums = x.new_zeros(threads, steps, 2, dtype=torch.float64) if for_ratios else None
+    schedule = _packed(tuple(chain.schedule))
+    description = _CALL.pack(
+        *(mode, polygons, width if x.dtype.is_complex else width // 2, steps, threads),
+        *(chain.eps, FAR, ARRIVAL_TOLERANCE, schedule.buffer_info()[0]),
+        0 if ratios is None else ratios.data_ptr(),
+        *arrays,
+        0 if sums is None else sums.data_ptr(),
+        is_lost,
+    )
+    loaded = library.require()
+    if size := loaded.functions.tapeless_fold(loaded.level, description, None):
+        scratch = x.new_empty(size, dtype=torch.uint8)
+        loaded.functions.tapeless_fold(
+            loaded.level, description, ctypes.c_void_p(scratch.data_ptr())
+        )
+    return None if sums is None else sums.sum(0)
+
+
+@functools.lru_cache(maxsize=8)
+def _packed(schedule: Sequence[int]) -> "array[int]":
+    return array("q", schedule)
+
+
+def _readable(polygons: Tensor) -> Tensor:
+    """As a matrix, in a dtype that the kernel takes."""
+    polygons = resolved(polygons)
+    if polygons.dim() != 2:
+        polygons = polygons.reshape(-1, polygons.shape[-1])
+    return polygons.float() if polygons.itemsize == 2 else polygons
+
+
+def _strided(matrix: Tensor) -> _Array:
+    return _array(matrix.data_ptr(), matrix.dtype, matrix.shape[1], *matrix.stride())
+
+
+def _dense(result: Tensor) -> _Array:
+    width = result.shape[-1]
+    return _array(address_to_fill(result), result.dtype, width, width, 1)
+
+
+def _array(address: int, dtype: torch.dtype, width: int, row_step: int, step: int) -> _Array:
+    if dtype.is_complex:
+        return address, library.DTYPE_CODES[dtype.to_real()], 2 * row_step, 2 * step, 1
+    return address, library.DTYPE_CODES[dtype], row_step, step, step * (width // 2)

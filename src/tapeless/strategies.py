@@ -1,0 +1,48 @@
+"""How backward gets the earlier states back. Each layer or operator carries the choice out."""
+
+import numbers
+from dataclasses import dataclass
+
+
+class Strategy:
+    """What ``memory=`` takes."""
+
+
+@dataclass(frozen=True)
+class Store(Strategy):
+    """Keep every activation, as plain autograd does. Memory grows with depth; nothing is rerun."""
+
+
+@dataclass(frozen=True)
+class Invert(Strategy):
+    """Keep the last state, and rebuild the others by running the steps backwards.
+
+    Activation memory is flat in depth, and the result is verified. A reversible sequence runs each
+    step once more and rebuilds its states exactly; a replay that differs from the first run raises
+    ``ReplayError``. A chain of folds replays the samples that do not come back to their input.
+    """
+
+
+@dataclass(frozen=True)
+class Recompute(Strategy):
+    """Get each state back by running forward again from an earlier one.
+
+    ``slots`` limits how many states are kept until backward, and ``tiles`` is the least number of
+    pieces that the batch may be replayed in. A chain of folds keeps its input alone and picks its
+    own tiles, so neither changes it.
+    """
+
+    slots: int | None = None
+    tiles: int = 1
+
+    def __post_init__(self) -> None:
+        if self.slots is not None:
+            _require_count("slots", self.slots)
+        _require_count("tiles", self.tiles)
+
+
+def _require_count(name: str, value: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, but got {value}.")
