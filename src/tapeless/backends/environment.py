@@ -23,6 +23,15 @@ def describe() -> dict[str, str | int | None]:
     }
 
 
+def device_failure(device: torch.device | str) -> str | None:
+    """Why nothing can be computed on ``device``, or None if it works."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        return (str(error) or type(error).__name__).splitlines()[0].split(". ")[0]
+    return None
+
+
 def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():

@@ -11,7 +11,7 @@ from tapeless.bench.schema import Trial
 
 
 def can_spin() -> bool:
-    return isinstance(library.load(), library.Library)
+    return torch.get_default_device().type == "cpu" and isinstance(library.load(), library.Library)
 
 
 def arithmetic(multiply_adds: int) -> Trial:

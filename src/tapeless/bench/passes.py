@@ -1,7 +1,6 @@
 """A trial of forward and backward that also times the two apart."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,14 +13,17 @@ def both_passes(
     forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Tensor, comparable: bool
 ) -> Trial:
     """Its results are the output and the leaves' gradients, with complex ones as pairs of reals."""
+    # This clock waits for the accelerator. Its package is slow to import.
+    from torch.utils.benchmark.utils.timer import timer
+
     shares: list[float] = []
 
     def step() -> list[Tensor]:
-        start = time.perf_counter()
+        start = timer()
         y = forward()
-        middle = time.perf_counter()
+        middle = timer()
         gradients = torch.autograd.grad(y, leaves, gradient)
-        shares.append((middle - start) / (time.perf_counter() - start))
+        shares.append((middle - start) / (timer() - start))
         return [torch.view_as_real(each) if each.is_complex() else each for each in (y, *gradients)]
 
     def forward_share() -> float:

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tapeless import heap
 from tapeless.backends import environment
 from tapeless.bench import pages
 from tapeless.bench.schema import FORMAT_VERSION, OURS, Case, Row, Trial
+from tapeless.bench.target import CPU, Target, building_on
 from tapeless.checking.gradients import relative_error
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.process import growth_bytes
@@ -21,7 +23,7 @@ from tapeless.measure.saved import saved_for_backward
 from tapeless.measure.timing import time_interleaved
 
 
-def run_case(section: str, case: Case) -> list[Row]:
+def run_case(section: str, case: Case, device: torch.device = CPU) -> list[Row]:
     """One row per contender. One that fails gets its error in its row, and the others go on."""
     rows = {name: Row(section, case.parameters, name) for name in case.contenders}
     if case.skip_reason is not None:
@@ -30,13 +32,15 @@ def run_case(section: str, case: Case) -> list[Row]:
         return list(rows.values())
 
     gc.collect()
-    with _noting_failure(*rows.values()):
-        make_trial = case.prepare()
+    with _noting_failure(*rows.values()), _using_threads(case.threads):
+        with building_on(device):
+            make_trial = case.prepare()
         trials: dict[str, Trial] = {}
         expected: list[Tensor] = []
         for name, row in rows.items():
             with _noting_failure(row):
-                trials[name] = make_trial(name)
+                with building_on(device):
+                    trials[name] = make_trial(name)
                 _inspect(trials[name], row, case, expected)
         if case.rounds:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
@@ -52,27 +56,32 @@ def run_case(section: str, case: Case) -> list[Row]:
     return list(rows.values())
 
 
-def document(part: str, full: bool, rows: Sequence[Row]) -> dict[str, Any]:
+def document(part: str, full: bool, target: Target, rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "format": "tapeless.bench",
         "format_version": FORMAT_VERSION,
         "part": part,
         "full": full,
-        "environment": {**environment.describe(), "huge_pages": heap.has_huge_pages()},
+        "environment": {
+            **environment.describe(),
+            "huge_pages": heap.has_huge_pages(),
+            **target.describe(),
+        },
         "rows": [dataclasses.asdict(row) for row in rows],
     }
 
 
 def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None:
-    if not trial.has_memory:
-        return
     results: list[Tensor] = []
-    # The first step serves thrice: for the peak, for the results and as the warm-up.
-    row.metrics["peak_bytes"] = peak_bytes(
-        lambda: results.extend(result.detach() for result in trial.step()), warm_up=False
-    )
+    if trial.has_memory:
+        # The first step serves thrice: for the peak, for the results and as the warm-up.
+        row.metrics["peak_bytes"] = peak_bytes(
+            lambda: results.extend(result.detach() for result in trial.step()), warm_up=False
+        )
     for name, value in trial.accuracy().items():
         row.metrics[name] = value if math.isfinite(value) else None
+    if not trial.has_memory:
+        return
     if not all(result.isfinite().all() for result in results):
         row.status, row.note = "overflow", "the result is not finite"
     elif trial.comparable and not expected:
@@ -84,6 +93,16 @@ def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None
         row.metrics["saved_bytes"], _ = saved_for_backward(trial.step, None)
     if case.process_growth:
         row.metrics["process_growth_bytes"] = growth_bytes(trial.step)
+
+
+@contextmanager
+def _using_threads(count: int | None) -> Iterator[None]:
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(count or earlier)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
 
 
 @contextmanager

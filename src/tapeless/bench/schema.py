@@ -26,7 +26,7 @@ class Trial:
     comparable: bool = True
     """False for a baseline that computes another function."""
     has_memory: bool = True
-    """False for a limit of the machine, whose time alone means something."""
+    """False where memory means nothing, as for a limit of the machine."""
     forward_share: Callable[[], float] | None = None
     """The part of a step's time that forward takes, read after the timed steps."""
 
@@ -50,6 +50,8 @@ class Case:
     """The least memory traffic that a step needs, which gives each contender a rate."""
     pages: str | None = None
     """The kind that the timed steps get, from ``bench/pages.py``; by default, whatever is there."""
+    threads: int | None = None
+    """By default, as many as torch has."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,15 @@ METRICS = {
     "backward_seconds": Metric("bwd", "ms", 1e-3),
     "bytes_per_second": Metric("rate", "GB/s", 1e9),
     "saved_bytes": Metric("saved", "MiB", 2**20),
+    "every_save_bytes": Metric("saved", "bytes", 1),
+    "saves": Metric("saved tensors", "", 1, ".0f"),
     "peak_bytes": Metric("peak", "MiB", 2**20),
     "process_growth_bytes": Metric("process", "MiB", 2**20),
     "gradient_error": Metric("gradient error", "", 1),
+    "round_trip_error": Metric("round trip", "", 1),
+    "well_conditioned": Metric("well cond.", "", 1, ".0%"),
+    "guard_fired": Metric("guard fired", "", 1, ".0%"),
+    "collapsed": Metric("collapsed", "", 1, ".0%"),
     "correlation": Metric("corr.", "", 1, ".6f"),
     "largest_error": Metric("largest error", "", 1),
 }

@@ -4,54 +4,86 @@ import argparse
 import os
 from pathlib import Path
 
+import torch
 from rich.console import Console
 
 from tapeless import heap
 from tapeless.backends import environment
-from tapeless.bench import butterfly, plots, reversible, runner, tables, tdp
+from tapeless.bench import butterfly, fold, plots, reversible, runner, tables, tdp
 from tapeless.bench.schema import Row
+from tapeless.bench.target import Target, building_on
 from tapeless.errors import CommandError
 from tapeless.files import write_figure, write_json
 
-PARTS = {"reversible": reversible, "butterfly": butterfly, "tdp": tdp}
+PARTS = {"reversible": reversible, "butterfly": butterfly, "tdp": tdp, "fold": fold}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("part", choices=list(PARTS), metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--full", action="store_true", help="more sizes and rounds; much longer")
+    parser.add_argument(
+        "--device", default="cpu", help="such as cuda; if it fails, the CPU is used instead"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every row to this file")
     parser.add_argument("--plot", type=Path, metavar="DIR", help="write plots to this folder")
 
 
 def run(options: argparse.Namespace) -> int:
+    target = Target(_parse_device(options.device))
     _prepare_outputs(options.json, options.plot)
-    part = PARTS[options.part]
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(
         "tapeless {tapeless}, torch {torch}, {processor}, {threads} threads, "
         "{cpu_backend} back end".format_map(environment.describe())
     )
-    if missing := " ".join(part.missing_peers()):
+    if missing := " ".join(PARTS[options.part].missing_peers()):
         console.print(f"To add the missing peers: pip install --no-deps {missing}")
 
     # Contenders that hold more memory would otherwise also pay for fresh pages on every step.
     heap.keep_free_pages()
     rows: list[Row] = []
     try:
-        for section in part.sections(options.full):
-            first = len(rows)
-            for case in section.cases:
-                with console.status(f"{section.name} {case.parameters}"):
-                    rows += runner.run_case(section.name, case)
-            console.print(tables.render(section, rows[first:]))
-            for suffix, plot in section.plots.items() if options.plot else ():
-                path = options.plot / f"{options.part}-{section.name}{suffix}.png"
-                write_figure(path, plots.draw(section, plot, rows[first:]))
+        if target.has_failed() or not _measure(options, target, console, rows):
+            console.print(
+                f"{target.requested} failed ({target.error}). Running on the CPU instead."
+            )
+            # One table must not mix devices.
+            rows.clear()
+            _measure(options, target, console, rows)
     finally:
         # An interrupted run keeps what it has measured.
         if options.json and rows:
-            write_json(options.json, runner.document(options.part, options.full, rows))
+            write_json(options.json, runner.document(options.part, options.full, target, rows))
     return int(any(row.failed for row in rows))
+
+
+def _measure(
+    options: argparse.Namespace, target: Target, console: Console, rows: list[Row]
+) -> bool:
+    """Add to ``rows``. Stops and returns False if the device fails on the way."""
+    if target.device.type != "cpu":
+        console.print(f"Running on {target.device}.")
+    with building_on(target.device):
+        sections = PARTS[options.part].sections(options.full)
+    for section in sections:
+        first = len(rows)
+        for case in section.cases:
+            with console.status(f"{section.name} {case.parameters}"):
+                rows += runner.run_case(section.name, case, target.device)
+            if target.has_failed():
+                return False
+        console.print(tables.render(section, rows[first:]))
+        for suffix, plot in section.plots.items() if options.plot else ():
+            path = options.plot / f"{options.part}-{section.name}{suffix}.png"
+            write_figure(path, plots.draw(section, plot, rows[first:]))
+    return True
+
+
+def _parse_device(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise CommandError(f"--device {name} names no device; try cpu, cuda or cuda:1.") from None
 
 
 def _prepare_outputs(json_file: Path | None, plot_folder: Path | None) -> None:

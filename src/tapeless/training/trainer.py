@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from tapeless.backends.environment import device_failure
 from tapeless.errors import CommandError
 from tapeless.measure.units import format_bytes
 from tapeless.models import ReversibleTransformer
@@ -105,13 +106,9 @@ class Trainer:
 
 
 def _usable_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise CommandError(f"Cannot use --device {name} ({reason}). Try --device cpu.") from None
-    return device
+    if (reason := device_failure(name)) is not None:
+        raise CommandError(f"Cannot use --device {name} ({reason}). Try --device cpu.")
+    return torch.device(name)
 
 
 def _refuse_if_too_large(settings: Settings) -> None:

@@ -44,7 +44,9 @@ def test_the_error_is_that_of_folding_and_folding_back(dtype):
     x = regular(2, 9, dtype=dtype)
     back = fold_chain(fold_chain(x, SWEEP * 4), SWEEP[::-1] * 4)
     found = diagnose_folds(x, SWEEP * 4)
-    assert_close(found.round_trip_error, errors_by_polygon(back.double(), x.double()), atol=0, rtol=1e-12)
+    assert_close(
+        found.round_trip_error, errors_by_polygon(back.double(), x.double()), atol=0, rtol=1e-12
+    )
     assert found.round_trip_error.min() > 0
     assert not found.round_trip_error.requires_grad
 

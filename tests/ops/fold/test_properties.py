@@ -96,7 +96,9 @@ ARRANGEMENTS = {
     memory=st.sampled_from(STRATEGIES),
     arrangements=st.tuples(*[st.sampled_from(list(ARRANGEMENTS))] * 3),
 )
-def test_any_shape_and_strides(kernel, batch, vertices, steps, dtype, learned, memory, arrangements):
+def test_any_shape_and_strides(
+    kernel, batch, vertices, steps, dtype, learned, memory, arrangements
+):
     torch.manual_seed(0)
     schedule = torch.randint(vertices, (steps,)).tolist()
     x = regular(*batch, vertices=vertices, dtype=dtype).detach()

@@ -221,7 +221,9 @@ def test_a_chain_of_many_segments(kernel, threads, memory, learned, count):
 @pytest.mark.parametrize("scale", [1e-100, 1e100])
 def test_without_a_guard_the_scale_does_not_matter(backend, memory, scale):
     x, gradient = regular(3), torch.randn(3, 16, dtype=torch.float64)
-    found = results(lambda x: fold_chain(x * scale, SWEEP, eps=0, memory=memory) / scale, [x], gradient)
+    found = results(
+        lambda x: fold_chain(x * scale, SWEEP, eps=0, memory=memory) / scale, [x], gradient
+    )
     assert_near(found, results(lambda x: by_definition(x, SWEEP), [x], gradient), 1e-12)
 
 
@@ -250,7 +252,9 @@ def test_the_peak_is_flat_in_the_steps(needs_native, threads, memory, count):
 
     def peak(steps):
         def step():
-            torch.autograd.grad(fold_chain(x, SWEEP * (steps // 8), memory=memory).square().mean(), x)
+            torch.autograd.grad(
+                fold_chain(x, SWEEP * (steps // 8), memory=memory).square().mean(), x
+            )
 
         return peak_bytes(step, warm_up=False)
 

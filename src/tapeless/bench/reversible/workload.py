@@ -32,7 +32,7 @@ class Workload:
         x = x.detach().contiguous().requires_grad_(self.loss is not None)
 
         def step() -> list[Tensor]:
-            with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=self.autocast):
                 y = forward(x)
             if self.loss is None:
                 return [y]

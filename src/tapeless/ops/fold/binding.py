@@ -13,7 +13,7 @@ from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.fold import native, reference
 from tapeless.ops.fold.chain import Chain, check_ratio, checked_chain, ratio_gradient, ratio_parts
-from tapeless.ops.memory import resolved
+from tapeless.ops.memory import dense_like, resolved
 from tapeless.ops.recomputed import Gradients, Recomputed
 from tapeless.strategies import Invert, Recompute, Store, Strategy
 
@@ -45,7 +45,7 @@ def apply(x: Tensor, ratio: Tensor | None, chain: Chain, memory: Strategy) -> Te
     if is_recorded:
         result: Tensor = _Eager.apply(x, ratio, (backend, chain, isinstance(memory, Invert)))
         return result
-    out = x.new_empty(x.shape)
+    out = dense_like(x)
     KERNELS[backend].forward(x, _ratios(ratio, chain), chain, out, None)
     return out
 
@@ -54,7 +54,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ratio: Tensor | None, options: Any) -> Tensor:
         backend, chain, inverts = ctx.options = options
-        out, end = x.new_empty(x.shape), None
+        out, end = dense_like(x), None
         if inverts:
             width = x.shape[-1] * (2 if x.is_complex() else 1)
             end = x.new_empty((*x.shape[:-1], width), dtype=torch.float64)

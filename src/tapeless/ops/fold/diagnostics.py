@@ -38,7 +38,9 @@ class FoldDiagnostics:
             f"collapsed         {int(self.collapsed.sum())}",
         ]
         if len(finite := errors[errors.isfinite()]):
-            lines.append(f"round-trip error  median {finite.median():.1e}, worst {finite.max():.1e}")
+            lines.append(
+                f"round-trip error  median {finite.median():.1e}, worst {finite.max():.1e}"
+            )
         if others := len(errors) - len(finite):
             lines.append(f"not finite        {others}")
         return "\n".join(lines)
@@ -61,7 +63,9 @@ def diagnose_folds(
 
 
 @torch.no_grad()
-def diagnose(x: Tensor, ratio: Tensor | None, chain: Chain, collapse_below: float) -> FoldDiagnostics:
+def diagnose(
+    x: Tensor, ratio: Tensor | None, chain: Chain, collapse_below: float
+) -> FoldDiagnostics:
     if not is_number(collapse_below):
         raise TypeError(f"collapse_below must be a number, but got {collapse_below!r}.")
     if not 0 < collapse_below <= 1:

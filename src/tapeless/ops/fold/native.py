@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tapeless.backends import library
 from tapeless.ops.fold.chain import ARRIVAL_TOLERANCE, FAR, Chain
-from tapeless.ops.memory import address_to_fill, resolved
+from tapeless.ops.memory import address_to_fill, dense_like, resolved
 
 # `FoldMode`, `FoldCall` and an unused `FoldArray` of csrc/kernels.h.
 _FORWARD, _REPLAY, _UNFOLD = range(3)
@@ -27,7 +27,7 @@ def forward(
     x: Tensor, ratios: Tensor | None, chain: Chain, out: Tensor, end: Tensor | None
 ) -> None:
     x = _readable(x)
-    wide = out if out.dtype is x.dtype else x.new_empty(out.shape)
+    wide = out if out.dtype is x.dtype else dense_like(out, x.dtype)
     arrays = (*_strided(x), *(_ABSENT if end is None else _dense(end)), *_dense(wide), *_ABSENT)
     _run(_FORWARD, x, ratios, chain, arrays, False, 0)
     if wide is not out:
@@ -59,7 +59,7 @@ def _backward(
     is_lost: int,
 ) -> tuple[Tensor, Tensor | None]:
     rows, gradient = _readable(x), _readable(gradient)
-    of_x = rows.new_empty(x.shape)
+    of_x = dense_like(x, rows.dtype)
     arrays = (*_strided(rows), *end, *_strided(gradient), *_dense(of_x))
     of_ratios = _run(mode, rows, ratios, chain, arrays, for_ratios, is_lost)
     return of_x if rows.dtype is x.dtype else of_x.to(x.dtype), of_ratios

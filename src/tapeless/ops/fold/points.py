@@ -38,7 +38,9 @@ class Points:
         return self.real * self.real + self.imaginary * self.imaginary
 
     def where(self, mask: Tensor, other: "Points") -> "Points":
-        return Points(self.real.where(mask, other.real), self.imaginary.where(mask, other.imaginary))
+        return Points(
+            self.real.where(mask, other.real), self.imaginary.where(mask, other.imaginary)
+        )
 
 
 class Divisor:
