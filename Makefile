@@ -36,6 +36,8 @@ sanitize:
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(SANITIZED)/bin/pytest --capture=sys -k "not reference" \
 	  tests/ops/butterfly/test_properties.py tests/ops/butterfly/test_bad_input.py \
+	  tests/ops/fold/test_properties.py tests/ops/fold/test_bad_input.py \
+	  tests/ops/fold/test_values.py::test_a_chain_of_many_segments \
 	  tests/ops/tdp/test_properties.py tests/ops/tdp/test_bad_input.py \
 	  tests/ops/test_stream.py $(ARGS)
 

@@ -16,10 +16,15 @@ struct Log {
 constexpr int kLongEntry = sizeof(Slopes) / sizeof(Points);
 
 // Left alone, GCC would put this work off until after a branch, and spill its inputs meanwhile.
-ALWAYS_INLINE void compute_now([[maybe_unused]] Points& x, [[maybe_unused]] Doubles& y) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(x.real), "+v"(x.imaginary), "+v"(y));
+ALWAYS_INLINE void compute_now([[maybe_unused]] Doubles& x) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(x));
 #endif
+}
+
+ALWAYS_INLINE void compute_now(Points& x) {
+  compute_now(x.real);
+  compute_now(x.imaginary);
 }
 
 // What is read through the result is loaded again, which is cheaper than keeping it in registers.
@@ -58,10 +63,14 @@ class Sweeps {
         bool is_ordinary[2];
         UNROLLED for (int k = 0; k < 2; ++k) {
           terms[k] = step.terms(a[k], b[k], c[k]);
+          compute_now(terms[k].d);
+        }
+        UNROLLED for (int k = 0; k < 2; ++k) {
           by[k] = Divisor(terms[k].d);
+          compute_now(by[k].inverse);
           is_ordinary[k] = ordinary.contains_all(by[k].size);
           turned[k] = by[k].turned(terms[k].q);
-          compute_now(turned[k], by[k].inverse);
+          compute_now(turned[k]);
         }
         a = Step::kHasRatio ? a : forgotten(a);
         UNROLLED for (int k = 0; k < 2; ++k) {

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tapeless import heap
+from tapeless.backends import environment
 from tapeless.bench import runner
 from tapeless.bench.reversible import contenders, grid, transformer
 from tapeless.bench.schema import Case, Plot, Section, Trial
@@ -99,10 +100,52 @@ def test_the_slowest_cells_are_skipped_and_still_listed(monkeypatch):
     assert reasons["128x4096", 256].startswith("too")
 
 
+def toy_part(monkeypatch, prepare):
+    cases = [Case({"size": size}, ["tapeless"], prepare, 0, 1, threads=1) for size in (1, 2)]
+    part = SimpleNamespace(
+        sections=lambda full: [Section("toy", "Toy", cases, "rows")], missing_peers=list
+    )
+    for name in bench.PARTS:
+        monkeypatch.setitem(bench.PARTS, name, part)
+
+
+@pytest.mark.parametrize("name", list(bench.PARTS))
+def test_a_device_that_fails_is_recorded_and_the_cpu_runs(tmp_path, monkeypatch, capsys, name):
+    toy_part(monkeypatch, lambda: lambda name: Trial(lambda: [torch.ones(1)]))
+    assert main(["bench", name, "--device", "cuda:99", "--json", str(tmp_path / "a.json")]) == 0
+
+    document = json.loads((tmp_path / "a.json").read_text())
+    found = document["environment"]
+    assert (found["device"], found["requested_device"]) == ("cpu", "cuda:99")
+    assert found["device_error"].split()[0] in capsys.readouterr().out
+    assert [row["status"] for row in document["rows"]] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("failures", [[None] * 3, [None, None, "lost"]])
+def test_a_device_is_used_until_it_fails(tmp_path, monkeypatch, threads, failures):
+    def prepare():
+        seen.append((torch.empty(1).device.type, torch.get_num_threads()))
+        return lambda name: Trial(list)
+
+    seen, answers = [], iter(failures)
+    threads(3)
+    toy_part(monkeypatch, prepare)
+    monkeypatch.setattr(environment, "device_failure", lambda device: next(answers))
+    assert main(["bench", "fold", "--device", "meta", "--json", str(tmp_path / "a.json")]) == 0
+
+    document = json.loads((tmp_path / "a.json").read_text())
+    assert seen == [("meta", 1)] * 2 + [("cpu", 1)] * 2 * bool(failures[-1])
+    assert document["environment"]["device_error"] == failures[-1]
+    assert document["environment"]["device"] == ("cpu" if failures[-1] else "meta")
+    assert len(document["rows"]) == 2
+    assert torch.get_num_threads() == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["butter"], "invalid choice"),
+        (["fold", "--device", "gpu"], "names no device"),
         (["reversible", "--json", "."], "must name a file"),
         (["reversible", "--plot", __file__], "is a file"),
     ],

@@ -21,10 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from tapeless.models import ReversibleTransformer
-from tapeless.nn import ReversibleSequence
+from tapeless.nn import FoldChain, ReversibleSequence
 
 from blends import LAYERS, layer_by_definition, randomised
 from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
+from polygons import SWEEP, by_definition, regular
 
 RANKS = 2
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
@@ -138,7 +139,19 @@ def time_dependent_layers_under_fsdp():
             assert_close(ours.grad.full_tensor(), expected.grad)
 
 
+def folds(wrap):
+    theta = torch.full((8,), 3.0, dtype=torch.float64, requires_grad=True)
+    layer, x = FoldChain(8, SWEEP, dtype=torch.float64), regular(6).detach()
+    layer.load_state_dict({"theta": theta})
+    model = wrap(layer)
+    model(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+    by_definition(x, SWEEP, torch.exp(1j * theta)).square().mean().backward()
+    assert_close(getattr(layer.theta.grad, "full_tensor", lambda: layer.theta.grad)(), theta.grad)
+
+
 CASES = {
+    "folds under ddp": lambda: folds(ddp()),
+    "folds under fsdp": lambda: folds(fsdp(lambda model: [])),
     "time-dependent layers under fsdp": time_dependent_layers_under_fsdp,
     "ddp": lambda: compare(pairs_of(), ddp()),
     "ddp, shared weights": lambda: compare(shared_pairs(), ddp()),

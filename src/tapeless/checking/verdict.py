@@ -11,14 +11,17 @@ from torch.utils._pytree import tree_map_only
 
 from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error, tensors_in
 from tapeless.checking.preserving import preserving
+from tapeless.checking.switching import replaying_folds, switched
 from tapeless.errors import ReplayError
-from tapeless.replay.audit import UnreplayedInvert, WatchedInvert, replacing_invert
+from tapeless.replay.audit import UnreplayedInvert, WatchedInvert
 from tapeless.strategies import Store, Strategy
 
 _TOLERANCE_IN_EPSILONS = 8
 # Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.
 _NOISE_MARGIN = 4
 _LARGEST_NOISE = 0.01
+# The backward of a fold rounds otherwise than autograd does, and a chain amplifies that.
+_FOLD_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,7 @@ class CheckResult:
     reconstruction_error: float
     """The largest difference of a rebuilt state from the original, relative to its size."""
     replays: int
-    """How many branch calls were replayed. With none, the check says nothing about tapeless."""
+    """How many branch calls were replayed. With none, it says nothing about reversible layers."""
     problem: str | None
     """Why ``ok`` is false."""
 
@@ -75,11 +78,13 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
         # A deep model can amplify rounding without limit, so the verdict comes from a stored run
         # that rounds as Invert() does.
         expected = _run(module, args, kwargs, UnreplayedInvert())
-        problem = _wrong_gradient(replayed, expected, noise=0.0)
+        slack = _FOLD_TOLERANCE if replaying_folds(module) else 0.0
+        problem = _wrong_gradient(replayed, expected, slack)
         if problem is not None:
             repeated = _run(module, args, kwargs, UnreplayedInvert())
             noise = max(errors_by_tensor(repeated.gradients, expected.gradients))
-            problem = _wrong_gradient(replayed, expected, min(noise, _LARGEST_NOISE))
+            slack += _NOISE_MARGIN * min(noise, _LARGEST_NOISE)
+            problem = _wrong_gradient(replayed, expected, slack)
         problem = problem or _wrong_state(replayed, expected)
     if problem is None and watched.largest_error:
         problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
@@ -122,7 +127,7 @@ def _run(
     with (
         torch.enable_grad(),
         preserving(module, (args, kwargs)) as is_unchanged,
-        replacing_invert(module, strategy),
+        switched(module, strategy, stores_folds=not isinstance(strategy, WatchedInvert)),
     ):
         args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
         found = gradients(module(*args, **kwargs), list(inputs.values()))
@@ -147,7 +152,7 @@ def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:
     return None
 
 
-def _wrong_gradient(replayed: _Outcome, expected: _Outcome, noise: float) -> str | None:
+def _wrong_gradient(replayed: _Outcome, expected: _Outcome, slack: float) -> str | None:
     errors = errors_by_tensor(replayed.gradients, expected.gradients)
     for name, error, gradient in zip(expected.names, errors, expected.gradients, strict=True):
         if not gradient.isfinite().all():
@@ -155,12 +160,10 @@ def _wrong_gradient(replayed: _Outcome, expected: _Outcome, noise: float) -> str
                 f"The gradient of {name} is not finite under stored autograd either, so nothing "
                 "can be compared. Check with an input on which the module does not overflow."
             )
-        if (
-            not error
-            <= _TOLERANCE_IN_EPSILONS * torch.finfo(gradient.dtype).eps + _NOISE_MARGIN * noise
-        ):
+        if not error <= _TOLERANCE_IN_EPSILONS * torch.finfo(gradient.dtype).eps + slack:
             return (
                 f"The gradient of {name} is off by {error:.1e} of its size. The module depends on "
-                "state that is not restored between runs, or on a nondeterministic kernel."
+                "state that is not restored between runs, on a nondeterministic kernel, or on "
+                "folds that are ill conditioned, which FoldChain.diagnose can show."
             )
     return None

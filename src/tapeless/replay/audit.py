@@ -1,17 +1,16 @@
 """Strategies that exist to test ``Invert`` on a user's model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tapeless.replay.ambient import Settings
 from tapeless.replay.eager import never_compiled
 from tapeless.replay.step import Step
 from tapeless.replay.strategies import Audit, couple, couple_without_tape
-from tapeless.strategies import Invert, Strategy
+from tapeless.strategies import Invert
 
 
 class WatchedInvert(Audit):
@@ -52,16 +51,3 @@ class UnreplayedInvert(Audit):
     def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
         with Settings.for_steps(halves[0].device).applied():
             return couple_without_tape(steps, halves)
-
-
-@contextmanager
-def replacing_invert(root: nn.Module, strategy: Strategy) -> Iterator[None]:
-    """Make each layer of ``root`` whose ``memory`` is ``Invert()`` use ``strategy``."""
-    layers = [vars(each) for each in root.modules() if isinstance(vars(each).get("memory"), Invert)]
-    try:
-        for attributes in layers:
-            attributes["memory"] = strategy
-        yield
-    finally:
-        for attributes in layers:
-            attributes["memory"] = Invert()

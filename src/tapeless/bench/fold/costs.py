@@ -60,7 +60,8 @@ def _prepare(batch: int, steps: int) -> Callable[[str], Trial]:
     x, gradient = contenders.octagons(batch).requires_grad_(), torch.randn(batch, 16)
 
     def passes(fold: Fold, x: Tensor, schedule: Sequence[int]) -> list[Tensor]:
-        return [y := fold(x, schedule), *torch.autograd.grad(y, x, gradient)]
+        y = fold(x, schedule)
+        return [y, *torch.autograd.grad(y, x, gradient)]
 
     short, schedule = contenders.sweeps(min(steps, CHECKED_STEPS)), contenders.sweeps(steps)
     expected = passes(contenders.per_vertex, x.double(), short)

@@ -28,7 +28,7 @@ class FoldDiagnostics:
     The size is the root mean square of the vertices' distances from their mean.
     """
     round_trip_error: Tensor
-    """The relative distance from the input after folding, rounding to its dtype and folding back."""
+    """The relative distance from the input after folding, rounding to its dtype and unfolding."""
 
     def __str__(self) -> str:
         errors = self.round_trip_error.flatten()
@@ -91,7 +91,7 @@ def diagnose(
 
 
 def _size(state: list[Points]) -> Tensor:
-    parts = join(state, torch.float64).unflatten(-1, (2, len(state)))
+    parts: Tensor = join(state, torch.float64).unflatten(-1, (2, len(state)))
     # Measured from a vertex first, so that equal vertices give exactly zero.
     parts = parts - parts[..., :1]
     return (parts - parts.mean(-1, keepdim=True)).square().mean(-1).sum(-1).sqrt()
