@@ -43,10 +43,27 @@ def test_unusable_text_is_refused(fine_tune, capsys, text, message):
     assert message in capsys.readouterr().err
 
 
+def run(monkeypatch, name, *flags):
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, flags)])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_picture_of_folds(tmp_path, monkeypatch):
+    run(monkeypatch, "draw_folds.py", tmp_path / "folds.png")
+    assert (tmp_path / "folds.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_cell_is_trained_on_the_digits(monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    run(monkeypatch, "folds_on_digits.py", "--steps", 60, "--seeds", 1)
+    rows = dict(row.rsplit(maxsplit=1) for row in capsys.readouterr().out.splitlines()[1:])
+    assert len(rows) == 5
+    assert int(rows["no fold"].rstrip("%")) > 40
+
+
 def run_flow_matching(monkeypatch, *flags):
     pytest.importorskip("sklearn")
-    monkeypatch.setattr(sys, "argv", ["example", *map(str, flags)])
-    runpy.run_path(str(EXAMPLES / "flow_matching_digits.py"), run_name="__main__")
+    run(monkeypatch, "flow_matching_digits.py", *flags)
 
 
 def test_flow_matching_learns_and_draws(tmp_path, monkeypatch, capsys):
