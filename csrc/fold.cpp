@@ -81,6 +81,10 @@ class Worker {
       forward(tile);
       return;
     }
+    const bool* const is_wanted = call_.mode == FoldMode::replay ? call_.is_lost : nullptr;
+    if (is_wanted && !call_.ratio_sums && !std::memchr(is_wanted + first, true, count)) {
+      return;
+    }
     // A spare lane must add nothing to the ratios' gradient.
     tile.read(call_.output, rows(kGradient), 0);
     if (call_.mode == FoldMode::replay) {
@@ -88,7 +92,7 @@ class Worker {
     } else {
       unfold(tile);
     }
-    tile.write(rows(kGradient), call_.input_gradient);
+    tile.write(rows(kGradient), call_.input_gradient, is_wanted);
   }
 
  private:

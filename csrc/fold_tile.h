@@ -39,8 +39,12 @@ struct Tile {
     }
   }
 
-  void write(const Row* rows, FoldArray array) const {
+  // `is_wanted`, unless null, has a flag for each polygon of the batch.
+  void write(const Row* rows, FoldArray array, const bool* is_wanted = nullptr) const {
     for (int lane = 0; lane < count; ++lane) {
+      if (is_wanted && !is_wanted[first + lane]) {
+        continue;
+      }
       for_vertices(array, lane, [=](int64_t vertex, auto& real, auto& imaginary) INLINED {
         const Points& points = rows[vertex][lane / kPerVector];
         real = points.real[lane % kPerVector];

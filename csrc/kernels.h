@@ -141,7 +141,8 @@ struct FoldCall {
   // Each thread adds to `2 * steps` of these, whose sum over the threads is the ratios' gradient.
   // Null if that is not wanted.
   double* ratio_sums;
-  // `unfold` says here of each polygon whether its gradient is not to be trusted.
+  // `unfold` says here of each polygon whether its gradient is not to be trusted. Unless this is
+  // null, `replay` writes the gradients of those alone.
   bool* is_lost;
 };
 

@@ -105,14 +105,12 @@ def toy_part(monkeypatch, prepare):
     part = SimpleNamespace(
         sections=lambda full: [Section("toy", "Toy", cases, "rows")], missing_peers=list
     )
-    for name in bench.PARTS:
-        monkeypatch.setitem(bench.PARTS, name, part)
+    monkeypatch.setitem(bench.PARTS, "fold", part)
 
 
-@pytest.mark.parametrize("name", list(bench.PARTS))
-def test_a_device_that_fails_is_recorded_and_the_cpu_runs(tmp_path, monkeypatch, capsys, name):
+def test_a_device_that_fails_is_recorded_and_the_cpu_runs(tmp_path, monkeypatch, capsys):
     toy_part(monkeypatch, lambda: lambda name: Trial(lambda: [torch.ones(1)]))
-    assert main(["bench", name, "--device", "cuda:99", "--json", str(tmp_path / "a.json")]) == 0
+    assert main(["bench", "fold", "--device", "cuda:99", "--json", str(tmp_path / "a.json")]) == 0
 
     document = json.loads((tmp_path / "a.json").read_text())
     found = document["environment"]
@@ -127,7 +125,9 @@ def test_a_device_is_used_until_it_fails(tmp_path, monkeypatch, threads, failure
         seen.append((torch.empty(1).device.type, torch.get_num_threads()))
         return lambda name: Trial(list)
 
-    seen, answers = [], iter(failures)
+    seen, waits, answers = [], [], iter(failures)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
     threads(3)
     toy_part(monkeypatch, prepare)
     monkeypatch.setattr(environment, "device_failure", lambda device: next(answers))
@@ -137,7 +137,9 @@ def test_a_device_is_used_until_it_fails(tmp_path, monkeypatch, threads, failure
     assert seen == [("meta", 1)] * 2 + [("cpu", 1)] * 2 * bool(failures[-1])
     assert document["environment"]["device_error"] == failures[-1]
     assert document["environment"]["device"] == ("cpu" if failures[-1] else "meta")
-    assert len(document["rows"]) == 2
+    assert [row["status"] for row in document["rows"]] == ["ok", "ok"]
+    # Twice for each case on the device. Waiting for one that has failed would raise.
+    assert waits == [torch.device("meta")] * 4
     assert torch.get_num_threads() == 3
 
 

@@ -24,7 +24,21 @@ def toy_sizes(monkeypatch):
 
 
 def test_every_form_agrees_and_is_measured(tmp_path):
-    assert main(["bench", "fold", "--json", str(tmp_path / "a.json"), "--plot", str(tmp_path)]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                "fold",
+                "--json",
+                str(tmp_path / "a.json"),
+                "--plot",
+                str(tmp_path),
+                "--device",
+                "cuda:99",
+            ]
+        )
+        == 0
+    )
 
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert {row["status"] for row in rows} == {"ok"}

@@ -110,7 +110,7 @@ def test_process_growth_sees_memory_that_is_no_tensor():
 
 def test_seconds_is_the_median_of_the_last_three_of_seven_calls(monkeypatch):
     calls = []
-    monkeypatch.setattr(timing, "time_once", lambda step: (step(), float(len(calls)))[1])
+    monkeypatch.setattr(timing, "time_once", lambda step, device: (step(), float(len(calls)))[1])
     result = tapeless.profile(lambda: calls.append(1))
     assert (len(calls), result.seconds) == (7, 6.0)
     assert "6.00 s" in str(result)

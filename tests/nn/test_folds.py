@@ -143,6 +143,20 @@ def test_check_compares_it_with_stored_autograd(backend, monkeypatch, memory):
     assert "theta" in tapeless.check(model[0], regular(4)).problem
 
 
+def test_check_on_a_users_module_that_keeps_a_strategy():
+    class Folding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.memory = tapeless.Invert()
+
+        def forward(self, x):
+            return tapeless.ops.fold_chain(x, SWEEP, memory=self.memory)
+
+    result = tapeless.check(Folding(), regular(3))
+    assert result.ok
+    assert 0 < result.gradient_error < 1e-12
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [

@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from tapeless.bench.schema import Trial
+from tapeless.measure.timing import now
 
 
 def both_passes(
     forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Tensor, comparable: bool
 ) -> Trial:
     """Its results are the output and the leaves' gradients, with complex ones as pairs of reals."""
-    # This clock waits for the accelerator. Its package is slow to import.
-    from torch.utils.benchmark.utils.timer import timer
-
     shares: list[float] = []
+    device = gradient.device
 
     def step() -> list[Tensor]:
-        start = timer()
+        start = now(device)
         y = forward()
-        middle = timer()
+        middle = now(device)
         gradients = torch.autograd.grad(y, leaves, gradient)
-        shares.append((middle - start) / (timer() - start))
+        shares.append((middle - start) / (now(device) - start))
         return [torch.view_as_real(each) if each.is_complex() else each for each in (y, *gradients)]
 
     def forward_share() -> float:

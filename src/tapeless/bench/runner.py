@@ -44,7 +44,8 @@ def run_case(section: str, case: Case, device: torch.device = CPU) -> list[Row]:
                 _inspect(trials[name], row, case, expected)
         if case.rounds:
             steps = {name: trials[name].step for name in trials if not rows[name].failed}
-            timings = time_interleaved(steps, case.rounds, case.turn_seconds, pages.use(case.pages))
+            before_turn = pages.use(case.pages)
+            timings = time_interleaved(steps, case.rounds, case.turn_seconds, before_turn, device)
             for name, timing in timings.items():
                 rows[name].seconds = timing
                 if case.moved_bytes:

@@ -1,9 +1,11 @@
 """Timing steps against each other."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 
 @dataclass(frozen=True)
@@ -16,13 +18,17 @@ class Timing:
     runs: int
 
 
-def time_once(step: Callable[[], object]) -> float:
-    # This clock waits for the accelerator. Its package is slow to import.
-    from torch.utils.benchmark.utils.timer import timer
+def now(device: torch.device | None = None) -> float:
+    """In seconds, once ``device`` has finished its work; by default, the current accelerator."""
+    if torch.accelerator.is_available() if device is None else device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
-    start = timer()
+
+def time_once(step: Callable[[], object], device: torch.device | None = None) -> float:
+    start = now(device)
     step()
-    return timer() - start
+    return now(device) - start
 
 
 def time_interleaved(
@@ -30,6 +36,7 @@ def time_interleaved(
     rounds: int,
     turn_seconds: float = 0.0,
     before_turn: Callable[[], None] = lambda: None,
+    device: torch.device | None = None,
 ) -> dict[str, Timing]:
     """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike.
 
@@ -42,14 +49,14 @@ def time_interleaved(
         # A step inherits its predecessor's caches and heap, so the order alternates.
         for name in reversed(names) if turn % 2 else names:
             before_turn()
-            seconds[name].append(_time_turn(steps[name], turn_seconds))
+            seconds[name].append(_time_turn(steps[name], turn_seconds, device))
     return {name: _summarise(seconds[name]) for name in names}
 
 
-def _time_turn(step: Callable[[], object], left: float) -> float:
+def _time_turn(step: Callable[[], object], left: float, device: torch.device | None) -> float:
     calls: list[float] = []
     while left >= 0:
-        calls.append(time_once(step))
+        calls.append(time_once(step, device))
         left -= max(calls[-1], 1e-9)
     return float(np.median(calls))
 

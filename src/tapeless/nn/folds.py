@@ -25,9 +25,9 @@ class FoldChain(nn.Module):
     """``ops.fold_chain`` with ``ratio = exp(i * theta)``, and one learned ``theta`` for each step.
 
     The input is complex ``(..., vertices)`` or real ``(..., 2 * vertices)``, of any precision.
-    ``init`` is ``"fold"``, for angles of pi and so plain folds, or ``"identity"``, for angles of
-    zero. By default backward keeps only the input and ``theta``. The ``memory`` attribute may be
-    changed between calls.
+    ``init`` is ``"fold"``, for plain folds as nearly as ``dtype`` holds pi, or ``"identity"``, for
+    angles of zero. By default backward keeps only the input and ``theta``. The ``memory`` attribute
+    may be changed between calls.
     """
 
     def __init__(

@@ -113,7 +113,8 @@ class Recomputed:
 
     def _differentiate_operator(self, ctx: Any, gradient: Tensor) -> tuple[Gradients | None, ...]:
         gradients = self.differentiate(ctx, gradient, ctx.needs_input_grad[0])
-        return gradients, *(None for _ in ctx.options)
+        # torch takes an empty list of anything for a list of tensors.
+        return gradients, *([] if each == [] else None for each in ctx.options)
 
     def _run_backward(
         self,

@@ -20,15 +20,15 @@ from tapeless.replay.tape import Tape
 from tapeless.strategies import Invert, Store, Strategy
 
 
-class Audit(Strategy, ABC):
-    """A stand-in for ``Invert`` that runs the steps in its own way."""
+class Audit(Invert, ABC):
+    """A stand-in for ``Invert`` that runs a sequence in its own way. Folds take it as that."""
 
     @abstractmethod
     def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 def require_supported(memory: object) -> None:
-    if not isinstance(memory, (Invert, Store, Audit)):
+    if not isinstance(memory, (Invert, Store)):
         raise TypeError(
             f"memory must be tapeless.Invert() or tapeless.Store(), but got {memory!r}."
         )

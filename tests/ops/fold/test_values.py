@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import tapeless
 from tapeless.measure.allocations import peak_bytes
@@ -145,19 +144,19 @@ def test_inversion_without_its_check_fails_there(kernel, name):
 
 
 def test_inversion_replays_only_the_polygons_that_it_loses(kernel, monkeypatch):
-    replayed, replay = [], binding.KERNELS[kernel].replay
+    calls, repair = [], binding.KERNELS[kernel].repair
     monkeypatch.setattr(
-        binding.KERNELS[kernel], "replay", lambda x, *rest: replayed.append(x) or replay(x, *rest)
+        binding.KERNELS[kernel], "repair", lambda *given: calls.append(given[-1]) or repair(*given)
     )
     x = regular(50).detach()
     ours = with_ratio(fold_chain, SWEEP * 4, memory=tapeless.Invert())
     input_gradient(ours, x, x)
-    assert not replayed
+    assert not calls
 
     # Vertex 0 lies between two equal neighbours, so its fold forgets it.
     x[17, [1, 9]] = x[17, [7, 15]]
     input_gradient(ours, x, x)
-    assert_close(replayed, [x[17:18]], rtol=0, atol=0)
+    assert [is_lost.nonzero().tolist() for is_lost in calls] == [[[17]]]
 
 
 @strategies
@@ -252,9 +251,7 @@ def test_the_peak_is_flat_in_the_steps(needs_native, threads, memory, count):
 
     def peak(steps):
         def step():
-            torch.autograd.grad(
-                fold_chain(x, SWEEP * (steps // 8), memory=memory).square().mean(), x
-            )
+            torch.autograd.grad(fold_chain(x, SWEEP * (steps // 8), memory=memory), x, x.detach())
 
         return peak_bytes(step, warm_up=False)
 

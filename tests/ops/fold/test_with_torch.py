@@ -63,6 +63,24 @@ def test_torch_func(ours, name):
     assert_near(transform(ours)(*inputs), transform(exact)(*inputs), 1e-10)
 
 
+def test_lazy_conjugates_under_a_transform(ours):
+    def jacobians(function):
+        def conjugated(x):
+            return torch.view_as_real(function(torch.view_as_complex(x).conj(), r).conj() * 1)
+
+        return [each(conjugated)(torch.view_as_real(z)) for each in transforms]
+
+    z, r = arguments(2, torch.complex128)
+    transforms = (torch.vmap, torch.func.jacfwd, torch.func.jacrev)
+    assert_near(jacobians(ours), jacobians(exact), 1e-12)
+
+
+def test_a_traced_empty_schedule():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: fold_chain(x, []), fullgraph=True, backend="aot_eager")
+    assert_same_function(compiled, torch.clone, [regular(2)], 0)
+
+
 def test_torch_func_inside_a_compiled_function():
     torch.compiler.reset()
     inputs = [each.detach() for each in arguments()]

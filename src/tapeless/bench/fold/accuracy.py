@@ -57,7 +57,8 @@ def _prepare(kind: str, steps: int) -> Callable[[str], Trial]:
         return torch.autograd.grad(fold(x, schedule), x, seed)[0]
 
     exact = gradient(contenders.per_vertex, x)
-    is_steady = torch.ones(BATCH, dtype=torch.bool)
+    # A polygon that fell into the origin has no gradient, however chaotic its way there was.
+    is_steady = exact.norm(dim=-1) > 0
     for _ in range(_NUDGES):
         nudged = gradient(contenders.per_vertex, x * (1 + _NUDGE * torch.randn_like(x)))
         is_steady &= errors_by_polygon(nudged, exact) < _STEADY

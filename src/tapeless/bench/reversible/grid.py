@@ -130,8 +130,8 @@ def _layer_seconds(shape: tuple[int, int], dtype: str) -> tuple[float, float]:
     def probe(rows: int) -> tuple[float, float]:
         x = torch.rand(rows, shape[1], dtype=layer.weight.dtype, requires_grad=True)
         y = x + layer(x)
-        forward = min(time_once(lambda: x + layer(x)) for _ in range(3))
-        return forward, time_once(lambda: y.backward(x.detach()))
+        forward = min(time_once(lambda: x + layer(x), x.device) for _ in range(3))
+        return forward, time_once(lambda: y.backward(x.detach()), x.device)
 
     forward, backward = (_PROBE_SHARE * each for each in probe(shape[0] // _PROBE_SHARE))
     return (forward, backward) if forward + backward > 3 else probe(shape[0])

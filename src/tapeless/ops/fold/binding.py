@@ -103,13 +103,9 @@ def _gradients(
         of_x, of_ratios = kernel.replay(x, ratios, chain, gradient, for_ratios)
     else:
         of_x, of_ratios, is_lost = kernel.unfold(x, ratios, chain, gradient, for_ratios, end)
-        if is_lost.any() and for_ratios:
-            # The lost polygons are in the ratios' sum, so all of that is taken again.
-            replayed, of_ratios = kernel.replay(x, ratios, chain, gradient, True)
-            of_x = torch.where(is_lost[..., None], replayed, of_x)
-        elif is_lost.any():
-            of_x[is_lost] = kernel.replay(x[is_lost], ratios, chain, gradient[is_lost], False)[0]
-    found = [of_x if wanted[0] else None]
+        if is_lost.any():
+            of_ratios = kernel.repair(x, ratios, chain, gradient, for_ratios, of_x, is_lost)
+    found = [(of_x if of_x.dtype is x.dtype else of_x.to(x.dtype)) if wanted[0] else None]
     if ratio is not None and ratios is not None:
         found.append(ratio_gradient(of_ratios, ratios, ratio, chain) if for_ratios else None)
     return found

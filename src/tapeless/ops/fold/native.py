@@ -1,4 +1,4 @@
-"""Polygon folds in C++, with the reference's interface."""
+"""Polygon folds in C++, with the reference's interface. A half type's gradient is float32."""
 
 import ctypes
 import functools
@@ -29,7 +29,7 @@ def forward(
     x = _readable(x)
     wide = out if out.dtype is x.dtype else dense_like(out, x.dtype)
     arrays = (*_strided(x), *(_ABSENT if end is None else _dense(end)), *_dense(wide), *_ABSENT)
-    _run(_FORWARD, x, ratios, chain, arrays, False, 0)
+    _run(_FORWARD, x, ratios, chain, arrays, False, None)
     if wide is not out:
         out.copy_(wide)
 
@@ -37,15 +37,32 @@ def forward(
 def replay(
     x: Tensor, ratios: Tensor | None, chain: Chain, gradient: Tensor, for_ratios: bool
 ) -> tuple[Tensor, Tensor | None]:
-    return _backward(_REPLAY, x, ratios, chain, gradient, for_ratios, _ABSENT, 0)
+    of_x = _new_gradient(x)
+    return of_x, _backward(_REPLAY, x, ratios, chain, gradient, for_ratios, of_x)
 
 
 def unfold(
     x: Tensor, ratios: Tensor | None, chain: Chain, gradient: Tensor, for_ratios: bool, end: Tensor
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    end, is_lost = _readable(end), x.new_empty(x.shape[:-1], dtype=torch.bool)
-    arguments = (x, ratios, chain, gradient, for_ratios, _strided(end), is_lost.data_ptr())
-    return *_backward(_UNFOLD, *arguments), is_lost
+    of_x, is_lost = _new_gradient(x), x.new_empty(x.shape[:-1], dtype=torch.bool)
+    arguments = (x, ratios, chain, gradient, for_ratios, of_x, is_lost, _readable(end))
+    return of_x, _backward(_UNFOLD, *arguments), is_lost
+
+
+def repair(
+    x: Tensor,
+    ratios: Tensor | None,
+    chain: Chain,
+    gradient: Tensor,
+    for_ratios: bool,
+    of_x: Tensor,
+    is_lost: Tensor,
+) -> Tensor | None:
+    return _backward(_REPLAY, x, ratios, chain, gradient, for_ratios, of_x, is_lost)
+
+
+def _new_gradient(x: Tensor) -> Tensor:
+    return dense_like(x, torch.float32 if x.itemsize == 2 else None)
 
 
 def _backward(
@@ -55,14 +72,14 @@ def _backward(
     chain: Chain,
     gradient: Tensor,
     for_ratios: bool,
-    end: _Array,
-    is_lost: int,
-) -> tuple[Tensor, Tensor | None]:
-    rows, gradient = _readable(x), _readable(gradient)
-    of_x = dense_like(x, rows.dtype)
-    arrays = (*_strided(rows), *end, *_strided(gradient), *_dense(of_x))
-    of_ratios = _run(mode, rows, ratios, chain, arrays, for_ratios, is_lost)
-    return of_x if rows.dtype is x.dtype else of_x.to(x.dtype), of_ratios
+    of_x: Tensor,
+    is_lost: Tensor | None = None,
+    end: Tensor | None = None,
+) -> Tensor | None:
+    x, gradient = _readable(x), _readable(gradient)
+    ends = _ABSENT if end is None else _strided(end)
+    arrays = (*_strided(x), *ends, *_strided(gradient), *_dense(of_x))
+    return _run(mode, x, ratios, chain, arrays, for_ratios, is_lost)
 
 
 def _run(
@@ -72,7 +89,7 @@ def _run(
     chain: Chain,
     arrays: _Array,
     for_ratios: bool,
-    is_lost: int,
+    is_lost: Tensor | None,
 ) -> Tensor | None:
     """Returns the ratios' gradient, if that is asked for."""
     (polygons, width), steps = x.shape, len(chain.schedule)
@@ -87,7 +104,7 @@ def _run(
         0 if ratios is None else ratios.data_ptr(),
         *arrays,
         0 if sums is None else sums.data_ptr(),
-        is_lost,
+        0 if is_lost is None else is_lost.data_ptr(),
     )
     loaded = library.require()
     if size := loaded.functions.tapeless_fold(loaded.level, description, None):

@@ -62,7 +62,8 @@ class Divisor:
 def split(x: Tensor) -> list[Points]:
     """The vertices of polygons in either layout."""
     if x.is_complex():
-        x = torch.cat((x.real, x.imag), -1)
+        # `.imag` of a lazily conjugated tensor has no batching rule.
+        x = torch.cat(torch.view_as_real(x.resolve_conj()).unbind(-1), -1)
     parts = x.double().unbind(-1)
     vertices = len(parts) // 2
     return [Points(parts[index], parts[vertices + index]) for index in range(vertices)]
@@ -72,5 +73,6 @@ def join(vertices: Sequence[Points], dtype: torch.dtype) -> Tensor:
     reals = [each.real for each in vertices]
     imaginaries = [each.imaginary for each in vertices]
     if dtype.is_complex:
-        return torch.complex(torch.stack(reals, -1), torch.stack(imaginaries, -1)).to(dtype)
+        parts = torch.stack((torch.stack(reals, -1), torch.stack(imaginaries, -1)), -1)
+        return torch.view_as_complex(parts).to(dtype)
     return torch.stack(reals + imaginaries, -1).to(dtype)

@@ -144,6 +144,25 @@ def unfold(
     return join(adjoint.of_state, x.dtype), adjoint.of_ratios, is_lost
 
 
+def repair(
+    x: Tensor,
+    ratios: Tensor | None,
+    chain: Chain,
+    gradient: Tensor,
+    for_ratios: bool,
+    of_x: Tensor,
+    is_lost: Tensor,
+) -> Tensor | None:
+    """Replay the polygons that ``unfold`` lost, into ``of_x``. Returns the gradient of ``ratios``.
+
+    They have spoiled that sum, so where it is wanted every polygon is replayed.
+    """
+    chosen = torch.ones_like(is_lost) if for_ratios else is_lost
+    replayed, of_ratios = replay(x[chosen], ratios, chain, gradient[chosen], for_ratios)
+    of_x[is_lost] = replayed[is_lost[chosen]]
+    return of_ratios
+
+
 def _last_state(x: Tensor, ratios: Tensor | None, chain: Chain) -> list[Points]:
     state = split(x)
     for step in steps_of(chain, ratios):
