@@ -17,7 +17,10 @@ BATCH = STEPS = 32
 def section() -> Section:
     names = [EAGER, OURS, INVERT, STORE, GRU]
     case = Case({"batch x steps": f"{BATCH}x{STEPS}"}, names, _prepare, tolerance=1e-3, rounds=0)
-    title = "The standard experiment in float32, counting every save and the loss's two"
+    title = (
+        "The standard experiment in float32, counting every save, the loss's two included.\n"
+        f"Here and below, {OURS} is the default, Recompute()."
+    )
     return Section("standard", title, [case], "rows")
 
 
