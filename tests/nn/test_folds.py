@@ -183,5 +183,5 @@ def test_bad_calls():
     with pytest.raises(ValueError, match="out of range"):
         layer(regular(1))
     layer.schedule = [0]
-    with pytest.raises(ValueError, match=r"shape \(1,\), but got \(8,\)"):
+    with pytest.raises(ValueError, match=r"shape \(1,\); got \(8,\)"):
         layer(regular(1))

@@ -106,8 +106,8 @@ def check_ratio(ratio: Tensor, steps: int, x: Tensor, has_angles: bool) -> None:
         raise TypeError(f"The {name} must be {kinds}, but got {ratio.dtype}.")
     if ratio.shape != (steps,):
         raise ValueError(
-            f"The schedule has {steps} steps and each needs one {name}, so that must have shape "
-            f"({steps},), but got {tuple(ratio.shape)}."
+            f"Each step needs one {name}, and the schedule's length is {steps}, so pass shape "
+            f"({steps},); got {tuple(ratio.shape)}."
         )
     if ratio.device != x.device:
         raise ValueError(
