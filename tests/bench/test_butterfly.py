@@ -57,7 +57,7 @@ def test_the_arithmetic_limit_does_the_work_asked_of_it(needs_native, monkeypatc
 
 
 def test_a_quick_step_is_repeated_within_its_turn_which_counts_once(monkeypatch):
-    monkeypatch.setattr(timing, "time_once", lambda step: step())
+    monkeypatch.setattr(timing, "time_once", lambda step, device: step())
     # One quiet turn, then two in which the machine is half as fast.
     quick, slow = iter([0.15] * 7 + [0.3] * 8), iter([2.0, 4.0, 4.0])
     timings = timing.time_interleaved({"quick": quick.__next__, "slow": slow.__next__}, 3, 1.0)
