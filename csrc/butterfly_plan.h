@@ -9,10 +9,6 @@
 
 namespace tapeless::INSTRUCTION_SET {
 
-ALWAYS_INLINE int64_t divide_up(int64_t size, int64_t part) {
-  return (size + part - 1) / part;
-}
-
 // Makes room for a zero at `bit`.
 ALWAYS_INLINE int64_t with_gap(int64_t index, int bit) {
   return index + (index & -(int64_t{1} << bit));

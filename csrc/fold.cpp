@@ -6,6 +6,8 @@
 // `replay` cuts the schedule into segments and keeps the state at the start of each. From the last
 // to the first, it runs a segment forward into a log, and takes the gradient back through that.
 // `unfold` inverts the steps instead, and checks where it ends.
+#include <algorithm>
+
 #include "fold_sweeps.h"
 #include "parallel.h"
 
@@ -16,19 +18,6 @@ constexpr int kNarrow = 2;
 constexpr int kWide = 4;
 // A log longer than the least spares steps a second replay. All threads together get this much.
 constexpr int64_t kLogBytes = 768 << 10;
-
-// The standard library's could be shared between the instruction sets' builds.
-int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-
-int64_t larger(int64_t a, int64_t b) {
-  return a < b ? b : a;
-}
-
-int64_t divide_up(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
 
 // A thread's scratch is the state, its gradient, the kept states, the log and the log's flags.
 struct Plan {
@@ -46,13 +35,14 @@ struct Plan {
     const bool fills_wide_tiles = call.polygons > call.threads * kNarrow * kPerVector;
     width = fills_wide_tiles && (!replays || kWide * call.steps <= entries) ? kWide : kNarrow;
     tiles = divide_up(call.polygons, width * kPerVector);
-    threads = larger(1, smaller(call.threads, tiles));
+    threads = std::max<int64_t>(1, std::min<int64_t>(call.threads, tiles));
     int64_t states = call.mode == FoldMode::forward ? 1 : 2;
     if (replays) {
       const int64_t least = __builtin_sqrt(1.0 * call.steps * call.vertices / kLongEntry);
-      segment = larger(1, smaller(call.steps, larger(least, entries / width)));
+      segment = std::max<int64_t>(
+          1, std::min<int64_t>(call.steps, std::max<int64_t>(least, entries / width)));
       // The first segment starts from the input, and the last runs at once.
-      states += larger(0, divide_up(call.steps, segment) - 2);
+      states += std::max<int64_t>(0, divide_up(call.steps, segment) - 2);
     } else if (call.mode == FoldMode::unfold) {
       // For the input, to compare with.
       states += 1;
@@ -75,7 +65,7 @@ class Worker {
 
   void run(int64_t index) const {
     const int64_t first = index * Tile<width>::kPolygons;
-    const int count = smaller(Tile<width>::kPolygons, call_.polygons - first);
+    const int count = std::min<int64_t>(Tile<width>::kPolygons, call_.polygons - first);
     const Tile<width> tile{call_.vertices, first, count};
     if (call_.mode == FoldMode::forward) {
       forward(tile);
@@ -118,7 +108,7 @@ class Worker {
     const int64_t last = divide_up(call_.steps, plan_.segment) - 1;
     // The first segment is the short one, as the last is the only one that is not run twice.
     const auto start = [&](int64_t segment) {
-      return larger(0, call_.steps - (last + 1 - segment) * plan_.segment);
+      return std::max<int64_t>(0, call_.steps - (last + 1 - segment) * plan_.segment);
     };
     tile.read(call_.input, rows(kState));
     for (int64_t segment = 0; segment < last; ++segment) {
@@ -154,7 +144,8 @@ class Worker {
         const Doubles miss = distance(vertex);
         has_arrived &= (miss < share * distance(corner.a)) & (miss < share * distance(corner.c));
       }
-      for (int lane = 0; lane < smaller(kPerVector, tile.count - k * kPerVector); ++lane) {
+      for (int lane = 0; lane < std::min<int64_t>(kPerVector, tile.count - k * kPerVector);
+           ++lane) {
         call_.is_lost[tile.first + k * kPerVector + lane] = !has_arrived[lane];
       }
     }

@@ -43,6 +43,10 @@ using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using LongWords = uint64_t __attribute__((vector_size(kVectorBytes)));
 using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
+ALWAYS_INLINE int64_t divide_up(int64_t size, int64_t part) {
+  return (size + part - 1) / part;
+}
+
 // Calls `body` with 0, 1, ..., count - 1 as constants.
 template <class Body, int... index>
 ALWAYS_INLINE void for_constants(std::integer_sequence<int, index...>, [[maybe_unused]] Body body) {

@@ -268,7 +268,7 @@ void backward(const TdpCall& call, int64_t begin, int64_t end, double* time_sums
   Sums<Vector> sums[kBlockVectors];
   for (int64_t column = begin; column < end; column += block.kColumns) {
     block.read(call, column, end);
-    clear(sums, (block.columns + block.kCount - 1) / block.kCount);
+    clear(sums, divide_up(block.columns, block.kCount));
     with_format<Vector>(call.row_type, [&](auto format) {
       if (time_sums) {
         add_rows<decltype(format), true>(call, block, sums, time_sums);

@@ -98,8 +98,11 @@ def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None
 
 @contextmanager
 def _using_threads(count: int | None) -> Iterator[None]:
+    if count is None:
+        yield
+        return
     earlier = torch.get_num_threads()
-    torch.set_num_threads(count or earlier)
+    torch.set_num_threads(count)
     try:
         yield
     finally:

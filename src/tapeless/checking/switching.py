@@ -16,11 +16,11 @@ def replaying_folds(root: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def switched(root: nn.Module, for_invert: Strategy, stores_folds: bool) -> Iterator[None]:
-    """Give ``for_invert`` to each sequence that has ``Invert()``, and ``Store()`` to the folds."""
-    changes: list[tuple[nn.Module, Strategy]] = [
+    """Give ``for_invert`` to each layer that has ``Invert()``, or ``Store()`` to the folds."""
+    changes = [
         (each, for_invert)
         for each in root.modules()
-        if isinstance(vars(each).get("memory"), Invert) and not isinstance(each, FoldChain)
+        if isinstance(vars(each).get("memory"), Invert)
     ]
     if stores_folds:
         changes += [(each, Store()) for each in replaying_folds(root)]
