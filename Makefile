@@ -3,7 +3,7 @@ VENV ?= .venv
 # The version that the project is developed against; the package itself takes 2.11 and later.
 TORCH ?= torch==2.13.0
 # Installed without their dependencies, which would replace torch.
-PEERS := revlib==1.7.2 revtorch==0.2.4 memcnn==1.5.2
+PEERS := revlib==1.7.2 revtorch==0.2.4 memcnn==1.5.2 torchdeq==0.1.0
 PART ?= reversible
 
 BIN := $(VENV)/bin

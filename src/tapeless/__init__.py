@@ -2,10 +2,10 @@
 
 from importlib.metadata import version as _version
 
-from tapeless import models, nn, ops, transforms
+from tapeless import equilibrium, models, nn, ops, transforms
 from tapeless.backends.selection import use_backend
 from tapeless.checking import CheckResult, check
-from tapeless.errors import BackendError, ReplayError, TapelessError
+from tapeless.errors import BackendError, ConvergenceError, ReplayError, TapelessError
 from tapeless.measure.profile import Profile, profile
 from tapeless.strategies import Invert, Recompute, Store
 
@@ -14,6 +14,7 @@ __version__ = _version("tapeless")
 __all__ = [
     "BackendError",
     "CheckResult",
+    "ConvergenceError",
     "Invert",
     "Profile",
     "Recompute",
@@ -21,6 +22,7 @@ __all__ = [
     "Store",
     "TapelessError",
     "check",
+    "equilibrium",
     "models",
     "nn",
     "ops",

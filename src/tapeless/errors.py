@@ -9,6 +9,10 @@ class ReplayError(TapelessError):
     """A step could not be run again faithfully, so its gradient would have been wrong."""
 
 
+class ConvergenceError(TapelessError):
+    """A solve did not reach its tolerance, so its result or gradient would have been wrong."""
+
+
 class BackendError(TapelessError):
     """A back end that was asked for by name cannot run."""
 

@@ -1,7 +1,8 @@
 """How backward gets the earlier states back. Each layer or operator carries the choice out."""
 
-import numbers
 from dataclasses import dataclass
+
+from tapeless.options import positive
 
 
 class Strategy:
@@ -37,12 +38,5 @@ class Recompute(Strategy):
 
     def __post_init__(self) -> None:
         if self.slots is not None:
-            _require_count("slots", self.slots)
-        _require_count("tiles", self.tiles)
-
-
-def _require_count(name: str, value: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, but got {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value}.")
+            positive("slots", self.slots)
+        positive("tiles", self.tiles)

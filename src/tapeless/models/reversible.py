@@ -3,9 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tapeless.models import language
 from tapeless.models.branches import CausalAttention, FeedForward
 from tapeless.models.output import ModelOutput
 from tapeless.nn.reversible import ReversibleSequence
@@ -33,12 +33,7 @@ class ReversibleTransformer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = {"vocab": vocab, "width": width, "heads": heads, "context": context, "depth": depth}
-        for name, size in sizes.items():
-            if not isinstance(size, int) or size < 1:
-                raise ValueError(f"{name} must be a positive integer, but got {size!r}.")
-        if width % heads:
-            raise ValueError(f"width ({width}) must be a multiple of heads ({heads}).")
+        language.require_sizes(vocab=vocab, width=width, heads=heads, context=context, depth=depth)
         self.context = context
         with torch.device(device or torch.get_default_device()):
             self.token_embedding = nn.Embedding(vocab, width)
@@ -62,27 +57,14 @@ class ReversibleTransformer(nn.Module):
 
         ``targets[:, i]`` is the token that follows ``tokens[:, i]``; -100 leaves a position out.
         """
-        if targets is not None and targets.shape != tokens.shape:
-            raise ValueError(
-                f"targets must have the shape of tokens, {tuple(tokens.shape)}, but got "
-                f"{tuple(targets.shape)}."
-            )
+        language.require_matching(targets, tokens)
         logits = self.head(self.stack(self.embed(tokens).repeat(1, 1, 2)))
-        loss_dtype = torch.promote_types(logits.dtype, torch.float32)
-        loss = None
-        if targets is not None:
-            loss = F.cross_entropy(logits.flatten(0, 1).to(loss_dtype), targets.flatten().long())
-        return ModelOutput(logits, loss, logits.new_zeros((), dtype=loss_dtype))
+        penalty = logits.new_zeros((), dtype=language.loss_dtype(logits))
+        return ModelOutput(logits, language.mean_loss(logits, targets), penalty)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """``(batch, length)`` tokens to the ``(batch, length, width)`` start of each stream."""
-        if tokens.is_floating_point() or tokens.is_complex():
-            raise TypeError(f"tokens must be integers, but got {tokens.dtype}.")
-        if tokens.ndim != 2 or not 1 <= tokens.shape[1] <= self.context:
-            raise ValueError(
-                f"tokens must have shape (batch, length) with a length of 1 to {self.context}, "
-                f"the model's context, but got {tuple(tokens.shape)}."
-            )
+        language.require_tokens(tokens, self.context)
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         embedded: Tensor = self.token_embedding(tokens.long()) + self.position_embedding(positions)
         return embedded
@@ -93,7 +75,6 @@ class ReversibleTransformer(nn.Module):
         logits: Tensor = self.output(self.norm(first + second))
         return logits
 
-    @torch.no_grad()
     def generate(
         self,
         prompt: Tensor,
@@ -106,16 +87,6 @@ class ReversibleTransformer(nn.Module):
 
         Each token sees the ``context`` before it. A temperature of 0 picks the likeliest.
         """
-        if count < 0 or not temperature >= 0:
-            raise ValueError(
-                f"count and temperature must not be negative, but got {count} and {temperature}."
-            )
-        tokens = prompt
-        for _ in range(count):
-            logits = self(tokens[..., -self.context :]).logits[:, -1].float()
-            if temperature == 0:
-                chosen = logits.argmax(-1, keepdim=True)
-            else:
-                chosen = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
-            tokens = torch.cat([tokens, chosen], 1)
-        return tokens
+        return language.generate(
+            lambda tokens: self(tokens).logits, self.context, prompt, count, temperature, generator
+        )

@@ -2,6 +2,7 @@
 
 from tapeless.nn.adapters import ButterflyAdapter, add_butterfly_adapters, merge_butterfly_adapters
 from tapeless.nn.butterfly import Butterfly
+from tapeless.nn.equilibrium import Equilibrium
 from tapeless.nn.folds import FoldChain
 from tapeless.nn.orthogonal import OrthogonalButterfly
 from tapeless.nn.reversible import ReversibleSequence
@@ -15,6 +16,7 @@ from tapeless.nn.time_dependent import (
 __all__ = [
     "Butterfly",
     "ButterflyAdapter",
+    "Equilibrium",
     "FoldChain",
     "OrthogonalButterfly",
     "ReversibleSequence",

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.nn import twiddles
-from tapeless.nn.arguments import positive, require_choice, require_features
+from tapeless.nn.arguments import require_features
 from tapeless.nn.complex_module import ComplexModule
 from tapeless.ops.butterfly import binding
 from tapeless.ops.butterfly.op import check_arguments
+from tapeless.options import positive, require_choice
 
 
 class Butterfly(ComplexModule):

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from tapeless.nn.arguments import positive, require_choice
 from tapeless.ops.arguments import COMPUTE_TYPES
 from tapeless.ops.fold import binding, diagnostics
 from tapeless.ops.fold.chain import (
@@ -16,6 +15,7 @@ from tapeless.ops.fold.chain import (
     checked_schedule,
     vertex_count,
 )
+from tapeless.options import positive, require_choice
 from tapeless.strategies import Recompute, Strategy
 
 _INITIAL_ANGLES = {"fold": math.pi, "identity": 0.0}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapeless.nn import twiddles
-from tapeless.nn.arguments import positive, require_choice
+from tapeless.options import positive, require_choice
 from tapeless.transforms.module import Transform
 
 _Device = torch.device | str | None

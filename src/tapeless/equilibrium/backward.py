@@ -1,0 +1,114 @@
+"""The node that turns a fixed point's gradient into the adjoint, for one call of the force."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapeless.equilibrium.force import Force
+from tapeless.equilibrium.point import Point, Slope
+from tapeless.equilibrium.report import SolveReport, Status
+from tapeless.equilibrium.rules import AdjointRule
+from tapeless.equilibrium.samples import ratio, scaled, sizes, spread, zeroed
+from tapeless.equilibrium.solvers import Solver
+from tapeless.errors import ReplayError, TapelessError
+from tapeless.ops.routing import is_batched, is_transformed
+from tapeless.replay.eager import never_compiled
+
+_ROUNDING_IN_EPSILONS = 100
+
+
+@dataclass(frozen=True)
+class Backward:
+    """All that an adjoint needs, apart from the tensors that autograd is to save."""
+
+    force: Force
+    rule: AdjointRule
+    solver: Solver
+    lost: Tensor
+    """The samples that forward gave up on. They get no gradient."""
+    notify: Callable[[SolveReport, Tensor], None]
+    """Gets each report, and the samples whose failure is no fault of the solve."""
+
+    def point(self, state: Tensor, x: Tensor) -> Point:
+        return Point(self.force, state, x, self.rule.needs_jvp)
+
+    def adjoint(self, point: Point, slope: Slope) -> Tensor:
+        value = zeroed(slope.value, self.lost)
+        steepness = sizes(point.grouped(value))
+        # An overflow must reach the gradients, where a loss scaler looks for it.
+        overflowed = ~steepness.isfinite()
+        # The adjoint is linear in the slope, which a mean loss or a scaler may give any size.
+        units = torch.ones_like(steepness)
+        if slope.at is None:
+            units = steepness.masked_fill(overflowed | (steepness == 0), 1)
+        value = scaled(zeroed(value, overflowed), 1 / units)
+        adjoint, report = self.rule.adjoint(point, Slope(value, slope.at), self.solver)
+        adjoint = zeroed(scaled(adjoint, units), self.lost | (report.status == Status.NON_FINITE))
+        report.status.masked_fill_(overflowed, Status.NON_FINITE)
+        report.residual.masked_fill_(overflowed, math.nan)
+        self.notify(report, self.lost | overflowed)
+        return adjoint.masked_fill(spread(overflowed, adjoint), math.nan)
+
+
+class AtFixedPoint(torch.autograd.Function):
+    """Returns ``output``, and sends the adjoint of its gradient into ``value``, the force there.
+
+    ``known`` is a slope and its adjoint, if forward has solved for one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        value: Tensor,
+        output: Tensor,
+        state: Tensor,
+        x: Tensor,
+        backward: Backward,
+        *known: Tensor,
+    ) -> Tensor:
+        ctx.backward_plan = backward
+        ctx.save_for_backward(value, state, x, *known)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [each.detach() for each in ctx.saved_tensors]
+        return _adjoint(ctx.backward_plan, gradient, *saved), *[None] * (len(saved) + 1)
+
+
+@never_compiled
+def _adjoint(
+    backward: Backward, gradient: Tensor, value: Tensor, state: Tensor, x: Tensor, *known: Tensor
+) -> Tensor:
+    if torch.is_grad_enabled() or is_batched(gradient) or is_transformed():
+        raise TapelessError(
+            f"{type(backward.rule).__name__} gives one first derivative at a time, so it supports "
+            "neither create_graph nor batched gradients. Use gradient=Unroll() for those."
+        )
+    if known and (multiple := _multiple(zeroed(gradient, backward.lost), known[0])) is not None:
+        return scaled(known[1], multiple)
+    with backward.force.resumed():
+        point = backward.point(state, x)
+        # Fused and compiled kernels round otherwise than those of a rehearsal.
+        slack = max(backward.solver.tolerance(state.dtype), 0)
+        slack = max(slack, _ROUNDING_IN_EPSILONS * torch.finfo(state.dtype).eps)
+        if (sizes(point.value - value) > slack * (sizes(state) + sizes(value))).any():
+            raise ReplayError(
+                "The force gave another result in backward than in forward, so the fixed point's "
+                "gradient would be wrong. Look for a private random generator inside it, or for a "
+                "tensor that it closes over and that has changed."
+            )
+        return backward.adjoint(point, Slope(gradient))
+
+
+def _multiple(gradient: Tensor, slope: Tensor) -> Tensor | None:
+    """For each sample, what ``gradient`` is of ``slope``; None if it is not a multiple of it."""
+    wide = sizes(slope)
+    factors = ratio((gradient * slope).flatten(1).sum(1, dtype=wide.dtype), wide.square())
+    rest = sizes(gradient - scaled(slope, factors))
+    allowed = min(_ROUNDING_IN_EPSILONS * torch.finfo(slope.dtype).eps, 1e-2) * sizes(gradient)
+    return factors if (rest <= allowed).all() else None

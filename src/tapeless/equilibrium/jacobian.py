@@ -1,0 +1,99 @@
+"""Products with a force's Jacobian at one state."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tapeless.equilibrium.samples import probe, scaled, sizes
+from tapeless.errors import TapelessError
+
+_SECOND_BACKWARD = (
+    "Propagation's correction needs the product of the force's Jacobian with a vector, which comes "
+    "from differentiating its backward, but {}. Write the force with operations that support "
+    "double backward, or use gradient=Implicit()."
+)
+
+
+class Jacobian(Protocol):
+    def vjp(self, vector: Tensor) -> Tensor:
+        """``J^T vector``."""
+
+    def jvp(self, vector: Tensor) -> Tensor:
+        """``J vector``."""
+
+
+class AutogradJacobian:
+    """From one recorded call. With ``differentiable``, a product has gradients for the weights."""
+
+    def __init__(
+        self, force: Callable[[Tensor], Tensor], state: Tensor, differentiable: bool
+    ) -> None:
+        self._state = state.detach().requires_grad_()
+        self._differentiable = differentiable
+        with torch.enable_grad():
+            self._value = force(self._state)
+        self._transposed: tuple[Tensor, Tensor] | None = None
+        if not self._value.requires_grad:
+            raise _ignores_state()
+
+    def vjp(self, vector: Tensor) -> Tensor:
+        return self._pull_back(vector, self._differentiable)
+
+    def jvp(self, vector: Tensor) -> Tensor:
+        """``J^T u`` is linear in ``u``, so its own backward multiplies by ``J``."""
+        try:
+            if self._transposed is None:
+                self._transposed = self._transpose()
+            return torch.autograd.grad(*self._transposed, vector, retain_graph=True)[0]
+        except (TapelessError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise TapelessError(_SECOND_BACKWARD.format(f"that failed ({error})")) from error
+
+    def _pull_back(self, vector: Tensor, create_graph: bool) -> Tensor:
+        (product,) = torch.autograd.grad(
+            self._value,
+            self._state,
+            vector,
+            retain_graph=True,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+        if product is None:
+            raise _ignores_state()
+        return product
+
+    def _transpose(self) -> tuple[Tensor, Tensor]:
+        left, right = probe(self._state).requires_grad_(), probe(self._state, 1)
+        with torch.enable_grad():
+            pulled = self._pull_back(left, create_graph=True)
+        (pushed,) = torch.autograd.grad(pulled, left, right, retain_graph=True)
+        # A backward that autograd cannot see into drops out of the second one without an error.
+        terms = (pulled.detach() * right, left.detach() * pushed)
+        gap = (terms[0] - terms[1]).flatten(1).sum(1).abs()
+        if (
+            gap > 1000 * torch.finfo(left.dtype).eps * sizes(terms[0]) + 1e-3 * sizes(terms[0])
+        ).any():
+            raise TapelessError(_SECOND_BACKWARD.format("a part of that is not differentiable"))
+        return pulled, left
+
+
+def couples_samples(jacobian: Jacobian, state: Tensor) -> bool:
+    """Whether one sample's force depends on another's state, as with batch statistics."""
+    if len(state) < 2:
+        return False
+    direction = probe(state)
+    # Powers of two, so that a force without coupling gives the very same bits.
+    factors = 2.0 ** (torch.arange(len(state), device=state.device) * 0.618034 % 1 * 4).floor()
+    expected = scaled(jacobian.vjp(direction), factors)
+    gap = sizes(jacobian.vjp(scaled(direction, factors)) - expected)
+    return bool((gap > 4 * torch.finfo(state.dtype).eps * sizes(expected)).any())
+
+
+def _ignores_state() -> TapelessError:
+    return TapelessError(
+        "Autograd finds no path from the force's first argument to its result, so the fixed point "
+        "has no gradient. Write the force as force(z, x), and do not detach z inside it."
+    )

@@ -1,0 +1,111 @@
+"""Finding the state at which a force vanishes."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from tapeless.equilibrium.mixing import Mixer
+from tapeless.equilibrium.progress import Problem, Progress
+from tapeless.equilibrium.report import Solution
+from tapeless.options import at_least, positive, require_magnitude
+
+_DEFAULT_TOLERANCES = {
+    torch.float64: 1e-10,
+    torch.float32: 1e-4,
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+}
+
+
+class Solver:
+    """What ``solver=`` takes."""
+
+    tol: float | None
+    max_steps: int
+
+    def solve(self, problem: Problem) -> Solution:
+        raise NotImplementedError
+
+    def tolerance(self, dtype: torch.dtype) -> float:
+        return _DEFAULT_TOLERANCES[dtype.to_real()] if self.tol is None else self.tol
+
+    def _require_limits(self) -> None:
+        if self.tol is not None:
+            require_magnitude("tol", self.tol, may_be_zero=True)
+        positive("max_steps", self.max_steps)
+
+
+@dataclass(frozen=True)
+class Euler(Solver):
+    """Follow the flow: ``z += step * force(z)``. Slow, but it settles only on stable roots.
+
+    A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
+    1e-10 in float64. That is tested after ``min_steps``, and then every ``check_every`` steps.
+    """
+
+    step: float = 0.1
+    _: KW_ONLY
+    tol: float | None = None
+    max_steps: int = 2000
+    min_steps: int = 0
+    check_every: int = 1
+
+    def __post_init__(self) -> None:
+        require_magnitude("step", self.step)
+        self._require_limits()
+        positive("check_every", self.check_every)
+        if at_least(0, "min_steps", self.min_steps) > self.max_steps:
+            raise ValueError(
+                f"min_steps ({self.min_steps}) must not exceed max_steps ({self.max_steps})."
+            )
+
+    def solve(self, problem: Problem) -> Solution:
+        progress = Progress(problem, self.tolerance(problem.start.dtype))
+        if self.min_steps:
+            progress.moving = ~progress.dead
+        left, count = self.max_steps, self.min_steps or self.check_every
+        while left and progress.moving.any():
+            for _ in range(min(count, left)):
+                progress.advance(torch.add(progress.state, progress.force, alpha=self.step))
+            left, count = max(left - count, 0), self.check_every
+            progress.judge()
+            if (exploded := progress.has_exploded()).any():
+                progress.abandon(exploded)
+        return progress.finish(at_best=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anderson(Solver):
+    """Extrapolate from the last ``history`` steps of ``z += step * force(z)``, for each sample.
+
+    A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
+    1e-10 in float64. ``step`` is by default 1, or what a model knows to suit its force. A sample
+    that stalls or is thrown back follows the flow for a while, with a shorter step if need be.
+    The solver holds about ``2 * history + 6`` copies of the state, however many steps it takes.
+    """
+
+    tol: float | None = None
+    max_steps: int = 300
+    step: float | None = None
+    history: int = 5
+
+    def __post_init__(self) -> None:
+        self._require_limits()
+        positive("history", self.history)
+        if self.step is not None:
+            require_magnitude("step", self.step)
+
+    def solve(self, problem: Problem) -> Solution:
+        progress = Progress(problem, self.tolerance(problem.start.dtype))
+        mixer = Mixer(progress, self.step or problem.step, self.history)
+        for _ in range(self.max_steps):
+            if not progress.moving.any():
+                break
+            progress.advance(mixer.propose())
+            progress.judge()
+        return progress.finish(at_best=True)
+
+
+def require_solver(solver: object) -> None:
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be Anderson() or Euler(), but got {solver!r}.")

@@ -1,0 +1,71 @@
+"""What the causal language models share: checking tokens, the loss and generation."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORED = -100
+
+
+def require_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, but got {size!r}.")
+    if sizes["width"] % sizes["heads"]:
+        raise ValueError(
+            f"width ({sizes['width']}) must be a multiple of heads ({sizes['heads']})."
+        )
+
+
+def require_tokens(tokens: Tensor, context: int) -> None:
+    if tokens.is_floating_point() or tokens.is_complex():
+        raise TypeError(f"tokens must be integers, but got {tokens.dtype}.")
+    if tokens.ndim != 2 or not 1 <= tokens.shape[1] <= context:
+        raise ValueError(
+            f"tokens must have shape (batch, length) with a length of 1 to {context}, "
+            f"the model's context, but got {tuple(tokens.shape)}."
+        )
+
+
+def require_matching(targets: Tensor | None, tokens: Tensor) -> None:
+    if targets is not None and targets.shape != tokens.shape:
+        raise ValueError(
+            f"targets must have the shape of tokens, {tuple(tokens.shape)}, but got "
+            f"{tuple(targets.shape)}."
+        )
+
+
+def loss_dtype(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def mean_loss(logits: Tensor, targets: Tensor | None) -> Tensor | None:
+    if targets is None:
+        return None
+    return F.cross_entropy(logits.flatten(0, 1).to(loss_dtype(logits)), targets.flatten().long())
+
+
+@torch.no_grad()
+def generate(
+    logits_of: Callable[[Tensor], Tensor],
+    context: int,
+    prompt: Tensor,
+    count: int,
+    temperature: float,
+    generator: torch.Generator | None,
+) -> Tensor:
+    if count < 0 or not temperature >= 0:
+        raise ValueError(
+            f"count and temperature must not be negative, but got {count} and {temperature}."
+        )
+    tokens = prompt
+    for _ in range(count):
+        logits = logits_of(tokens[..., -context:])[:, -1].float()
+        if temperature == 0:
+            chosen = logits.argmax(-1, keepdim=True)
+        else:
+            chosen = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
+        tokens = torch.cat([tokens, chosen], 1)
+    return tokens
