@@ -46,4 +46,4 @@ def test_validation_loss_is_the_mean_over_bytes():
     settings, text = Settings(depth=1, width=8, context=16, batch=2), default_text()[:550]
     trainer, last = Trainer(settings, Corpus(text, settings)), torch.tensor(list(text[495:]))
     logits = torch.cat([trainer.model(window[None]).logits[0] for window in last[:-1].split(16)])
-    assert trainer.validation_loss() == pytest.approx(F.cross_entropy(logits, last[1:]).item())
+    assert trainer.validate()[0] == pytest.approx(F.cross_entropy(logits, last[1:]).item())

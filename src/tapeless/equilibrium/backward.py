@@ -94,8 +94,8 @@ def _adjoint(
     with backward.force.resumed():
         point = backward.point(state, x)
         # Fused and compiled kernels round otherwise than those of a rehearsal.
-        slack = max(backward.solver.tolerance(state.dtype), 0)
-        slack = max(slack, _ROUNDING_IN_EPSILONS * torch.finfo(state.dtype).eps)
+        rounding = _ROUNDING_IN_EPSILONS * torch.finfo(state.dtype).eps
+        slack = max(backward.solver.tolerance(state.dtype), rounding)
         if (sizes(point.value - value) > slack * (sizes(state) + sizes(value))).any():
             raise ReplayError(
                 "The force gave another result in backward than in forward, so the fixed point's "

@@ -23,7 +23,9 @@ class Traits:
     """What a model knows about its own force."""
 
     step: float = 1.0
-    """The longest plain step that suits it."""
+    """The plain step that suits it."""
+    leak: float = 1.0
+    """It is ``-leak * z`` plus the part that is learned."""
     independent: bool = False
     """Whether it surely treats each sample alone."""
     jacobian: Callable[[Tensor], Jacobian] | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 from tapeless.equilibrium.samples import probe, scaled, sizes
 from tapeless.errors import TapelessError
 
+_ADJOINTNESS_TOLERANCE = 1e-4
 _SECOND_BACKWARD = (
     "Propagation's correction needs the product of the force's Jacobian with a vector, which comes "
     "from differentiating its backward, but {}. Write the force with operations that support "
@@ -71,11 +72,8 @@ class AutogradJacobian:
             pulled = self._pull_back(left, create_graph=True)
         (pushed,) = torch.autograd.grad(pulled, left, right, retain_graph=True)
         # A backward that autograd cannot see into drops out of the second one without an error.
-        terms = (pulled.detach() * right, left.detach() * pushed)
-        gap = (terms[0] - terms[1]).flatten(1).sum(1).abs()
-        if (
-            gap > 1000 * torch.finfo(left.dtype).eps * sizes(terms[0]) + 1e-3 * sizes(terms[0])
-        ).any():
+        terms = torch.stack([pulled * right, -left * pushed]).detach()
+        if terms.sum().abs() > _ADJOINTNESS_TOLERANCE * terms.norm():
             raise TapelessError(_SECOND_BACKWARD.format("a part of that is not differentiable"))
         return pulled, left
 

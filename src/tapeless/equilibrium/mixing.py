@@ -1,10 +1,10 @@
 """Anderson's extrapolation, and the safeguards that keep it from wandering off."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tapeless.equilibrium.progress import Progress
-from tapeless.equilibrium.samples import sizes
+from tapeless.equilibrium.progress import Array, Progress, choose, lengths, to_device, to_host
 
 _PLAIN_STEPS = 3
 _RIDGE = 1e-4
@@ -15,83 +15,106 @@ _SHORTEST_STEP = 1e-9
 _PATIENCE = 10
 _FALLBACK_STEPS = 10
 _FALLBACK_SHARE = 0.5
+# A force that changes by less than this share has stopped turning, and its history misleads.
 _STALLED_TURN = 0.05
 
 
 class History:
-    """Each group's last changes of the force, at unit length, and the moves that went with them."""
+    """Each group's last changes of the force, and the changes of the plain step's target."""
 
-    def __init__(self, like: Tensor, length: int) -> None:
-        groups, features = like.shape
-        # The last row holds the force itself, so that one product gives all the inner products.
-        self._turns = like.new_zeros(groups, length + 1, features)
-        self._moves = like.new_zeros(groups, length, features)
-        self._ridge = _RIDGE * torch.eye(length, dtype=like.dtype, device=like.device)
-        self._length = length
+    def __init__(self, state: Tensor, force: Tensor, length: int) -> None:
+        groups, features = state.shape
+        self._turns = state.new_zeros(groups, length, features)
+        self._moves = state.new_zeros(groups, length, features)
+        self._force, self._target = force, state
         self._slot = 0
-        self._target = like
+        self._ridge = _RIDGE * np.eye(length)
+        # Inner products of the turns with each other and with the force; zero for those unused.
+        self._gram = np.zeros((groups, length, length))
+        self._overlaps = np.zeros((groups, length))
+        self._used = np.zeros((groups, length), bool)
 
-    def add(self, force: Tensor, target: Tensor, usable: Tensor) -> Tensor:
+    def add(self, force: Tensor, target: Tensor, usable: Array) -> Array:
         """Returns how far the force has changed."""
-        turn, move = self._turns[:, self._slot], self._moves[:, self._slot]
-        torch.sub(force, self._turns[:, -1], out=turn)
-        torch.sub(target, self._target, out=move)
-        change = sizes(turn)
-        inverse = (usable / change).to(turn.dtype).nan_to_num_(0, 0, 0)[:, None]
-        turn.mul_(inverse)
-        move.mul_(inverse)
-        self._turns[:, -1] = force
-        self._target = target
-        self._slot = (self._slot + 1) % self._length
+        slot = self._slot
+        change = lengths(torch.sub(force, self._force, out=self._turns[:, slot]))
+        move = torch.sub(target, self._target, out=self._moves[:, slot])
+        self._used[:, slot] = usable & (change > 0) & np.isfinite(change)
+        if not np.isfinite(change).all():
+            move.nan_to_num_(0, 0, 0)
+        overlaps = to_host(torch.bmm(force[:, None], self._turns.mT))[:, 0]
+        # The new turn is the difference of two forces, so its products are differences too.
+        products = overlaps - self._overlaps
+        products[:, slot] = change**2
+        self._gram[:, slot] = self._gram[:, :, slot] = products
+        self._force, self._target, self._overlaps = force, target, overlaps
+        self._slot = (slot + 1) % len(self._ridge)
         return change
 
-    def clear(self, groups: Tensor) -> None:
-        self._turns[groups, :-1] = 0
-        self._moves[groups] = 0
+    def clear(self, groups: Array) -> None:
+        self._used[groups] = False
 
-    def correction(self) -> Tensor:
-        """The mix of past moves whose changes of force best add up to the present force."""
-        products = self._turns[:, :-1] @ self._turns.mT
-        weights, _ = torch.linalg.solve_ex(products[..., :-1] + self._ridge, products[..., -1:])
-        result: Tensor = (weights.mT @ self._moves).squeeze(1)
-        return result
+    def extrapolate(self, groups: Array, tokens: int) -> Tensor:
+        """The target, less the mix of past moves whose turns best add up to the present force.
+
+        Groups come in runs of ``tokens``, and each is fitted together with those before it. Fitted
+        alone, a token would blame itself for what earlier ones did, and take twice the steps.
+        """
+        used = self._used & groups[:, None]
+        if not used.any():
+            return self._target
+        gram = np.where(self._used[:, :, None] & self._used[:, None], self._gram, 0)
+        overlaps = np.where(self._used, self._overlaps, 0)
+        if tokens > 1:
+            gram, overlaps = _running_sums(gram, tokens), _running_sums(overlaps, tokens)
+        inverse = np.where(used, gram.diagonal(0, 1, 2) ** -0.5, 0)
+        gram = _finite(gram * inverse[:, :, None] * inverse[:, None]) + self._ridge
+        weights = np.linalg.solve(gram, _finite(overlaps * inverse)[..., None])[..., 0] * inverse
+        mix = to_device(_finite(weights)[:, None], self._moves)
+        return torch.baddbmm(self._target[:, None], mix, self._moves, alpha=-1).squeeze(1)
 
 
 class Mixer:
     def __init__(self, progress: Progress, step: float, history: int) -> None:
         self._progress = progress
-        self._history = History(progress.state, history)
-        self._step = torch.full_like(progress.state[:, 0], step)
+        self._history = History(progress.state, progress.force, history)
+        problem, groups = progress.problem, len(progress.state)
+        self._tokens = problem.start.shape[1] if problem.grouping == "token" else 1
+        self._step = np.full(groups, float(step))
         self._shortest = step * _SHORTEST_STEP
         # Counts up. Below zero the group follows the flow; from zero it takes plain steps.
-        self._age = torch.zeros_like(progress.steps)
-        self._idle = torch.zeros_like(progress.steps)
+        self._age = np.zeros(groups, np.int64)
+        self._idle = np.zeros(groups, np.int64)
 
     def propose(self) -> Tensor:
-        progress = self._progress
-        step = torch.where(self._age < 0, self._step * _FALLBACK_SHARE, self._step)
-        target = torch.addcmul(progress.state, progress.force, step[:, None])
-        change = self._history.add(progress.force, target, self._age >= _PLAIN_STEPS - 1)
-        self._idle = (self._idle + 1).masked_fill_(
-            progress.improved | (self._age < _PLAIN_STEPS), 0
-        )
-        setback = ~(progress.size <= _SETBACK * progress.best_size)
-        stalled = (self._age > _PLAIN_STEPS) & (change < _STALLED_TURN * progress.size)
+        progress, age = self._progress, self._age
+        step = np.where(age < 0, self._step * _FALLBACK_SHARE, self._step)
+        step_column = to_device(step[:, None], progress.state)
+        target = torch.addcmul(progress.state, progress.force, step_column)
+        change = self._history.add(progress.force, target, age > 0)
+        self._idle = np.where(progress.at_best | (age < _PLAIN_STEPS), 0, self._idle + 1)
+        setback = progress.moving & ~(progress.size <= _SETBACK * progress.best_size)
+        stalled = (age > _PLAIN_STEPS) & (change < _STALLED_TURN * progress.size)
         lost = self._idle >= _PATIENCE
-        troubled = (setback | stalled | lost) & progress.moving
-        if troubled.any():
-            target = self._recover(target, troubled, setback & troubled, lost & troubled)
-        mixed = target - self._history.correction()
-        proposal = torch.where((self._age >= _PLAIN_STEPS)[:, None], mixed, target)
-        self._age += 1
-        return proposal
+        if (troubled := setback | stalled | lost | ~progress.moving).any():
+            self._restart(troubled, setback, lost)
+        proposal = self._history.extrapolate(age >= _PLAIN_STEPS, self._tokens)
+        age += 1
+        return choose(setback, progress.best_state, proposal)
 
-    def _recover(self, target: Tensor, troubled: Tensor, setback: Tensor, lost: Tensor) -> Tensor:
-        progress = self._progress
+    def _restart(self, troubled: Array, setback: Array, lost: Array) -> None:
         self._history.clear(troubled)
         too_long = setback & (self._age <= _PLAIN_STEPS)
-        self._step = torch.where(too_long, self._step / 4, self._step)
-        progress.abandon(too_long & (self._step < self._shortest))
-        self._age.masked_fill_(troubled, 0)
-        self._age.masked_fill_(lost | (setback & ~too_long), -_FALLBACK_STEPS)
-        return torch.where(setback[:, None], progress.best_state, target)
+        self._step[too_long] /= 4
+        self._progress.abandon(too_long & (self._step < self._shortest))
+        self._age[troubled] = 0
+        self._age[lost | (setback & ~too_long)] = -_FALLBACK_STEPS
+        self._age[too_long] = -1
+
+
+def _running_sums(values: Array, tokens: int) -> Array:
+    return values.reshape(-1, tokens, values[0].size).cumsum(1).reshape(values.shape)
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)

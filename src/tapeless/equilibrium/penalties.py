@@ -12,8 +12,6 @@ from tapeless.equilibrium.point import Point
 from tapeless.equilibrium.samples import normalised, sizes
 from tapeless.options import at_least, positive, require_magnitude
 
-_DAMPING = 0.8
-
 
 @dataclass(frozen=True)
 class Findings:
@@ -44,8 +42,8 @@ class Penalty:
 class SlowestMode(Penalty):
     """``weight * mean(relu(|M u| - limit)**2)``, where ``u`` is each sample's slowest mode.
 
-    ``M`` is the transposed Jacobian of 0.8 of a plain step, and ``u`` comes from ``power_steps``
-    products with it. Modes that already decay fast cost nothing, which spares the loss.
+    ``M = I + 0.8 * J^T / (1 + leak)`` belongs to the solver's plain step, and ``u`` comes from
+    ``power_steps`` products with it. Modes that decay fast cost nothing, which spares the loss.
     """
 
     weight: float = 2.0
@@ -60,7 +58,7 @@ class SlowestMode(Penalty):
 
     def __call__(self, found: Findings) -> Tensor:
         point = found.point
-        step = _DAMPING * point.force.traits.step
+        step = point.force.traits.step
         with torch.no_grad():
             image = found.leftover
             for _ in range(self.power_steps + 1):
@@ -79,7 +77,7 @@ class SlowestMode(Penalty):
 
 @dataclass(frozen=True)
 class Hutchinson(Penalty):
-    """``weight * mean((dG/dz^T u)**2)`` for a Gaussian ``u``, where ``G`` is the force less its leak.
+    """``weight * mean((dG/dz^T u)**2)`` for Gaussian ``u``; ``G`` is the force's learned part.
 
     It shrinks every mode, the harmless ones too, so it costs more loss than ``SlowestMode``.
     """
@@ -90,7 +88,7 @@ class Hutchinson(Penalty):
         point = found.point
         direction = torch.randn_like(point.state)
         jacobian = point.force.linearise(point.state, point.x, differentiable=True)
-        leak = 1 / point.force.traits.step
+        leak = point.force.traits.leak
         return torch.add(jacobian.vjp(direction), direction, alpha=leak).square().mean()
 
 

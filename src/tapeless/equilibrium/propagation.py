@@ -119,7 +119,7 @@ def _nudges_and_floor(point: Point, slope: Slope, nudge: float) -> tuple[Tensor,
     gains = balance if slope.at is None else (_LEAST_SLOPE * balance).clamp(min=1)
     nudges = nudge * gains.masked_fill(steepness == 0, 1)
     rounding = _ROUNDING_IN_EPSILONS * torch.finfo(point.state.dtype).eps * state
-    floor = rounding / (point.force.traits.step * nudges * steepness)
+    floor = point.force.traits.leak * rounding / (nudges * steepness)
     return nudges, floor.nan_to_num(0).clamp(max=_HIGHEST_FLOOR)
 
 

@@ -23,7 +23,7 @@ class GradientRule:
 
 
 class AdjointRule(GradientRule):
-    """Estimates the ``a`` of ``J^T a = -slope``. A backward through ``<a, force>`` does the rest."""
+    """Estimates the ``a`` of ``J^T a = -slope``. Backward through ``<a, force>`` does the rest."""
 
     name = "adjoint solve"
     advice = ""

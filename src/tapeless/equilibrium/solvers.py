@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
 import torch
 
 from tapeless.equilibrium.mixing import Mixer
@@ -24,6 +25,11 @@ class Solver:
     max_steps: int
 
     def solve(self, problem: Problem) -> Solution:
+        # Samples that are not finite are expected, and get a status.
+        with np.errstate(all="ignore"):
+            return self._iterate(Progress(problem, self.tolerance(problem.start.dtype)))
+
+    def _iterate(self, progress: Progress) -> Solution:
         raise NotImplementedError
 
     def tolerance(self, dtype: torch.dtype) -> float:
@@ -59,8 +65,7 @@ class Euler(Solver):
                 f"min_steps ({self.min_steps}) must not exceed max_steps ({self.max_steps})."
             )
 
-    def solve(self, problem: Problem) -> Solution:
-        progress = Progress(problem, self.tolerance(problem.start.dtype))
+    def _iterate(self, progress: Progress) -> Solution:
         if self.min_steps:
             progress.moving = ~progress.dead
         left, count = self.max_steps, self.min_steps or self.check_every
@@ -71,7 +76,7 @@ class Euler(Solver):
             progress.judge()
             if (exploded := progress.has_exploded()).any():
                 progress.abandon(exploded)
-        return progress.finish(at_best=False)
+        return progress.finish(rewind=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,15 +100,14 @@ class Anderson(Solver):
         if self.step is not None:
             require_magnitude("step", self.step)
 
-    def solve(self, problem: Problem) -> Solution:
-        progress = Progress(problem, self.tolerance(problem.start.dtype))
-        mixer = Mixer(progress, self.step or problem.step, self.history)
+    def _iterate(self, progress: Progress) -> Solution:
+        mixer = Mixer(progress, self.step or progress.problem.step, self.history)
         for _ in range(self.max_steps):
             if not progress.moving.any():
                 break
             progress.advance(mixer.propose())
             progress.judge()
-        return progress.finish(at_best=True)
+        return progress.finish(rewind=True)
 
 
 def require_solver(solver: object) -> None:

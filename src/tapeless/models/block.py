@@ -12,6 +12,8 @@ from tapeless.models import holomorphic
 QK_EPS = 1e-6
 
 _OUTPUT_GAIN = 0.1
+# The share of a whole step, z = (x + G(z)) / (1 + leak), that converges soonest.
+_DAMPING = 0.8
 
 
 class Block(nn.Module):
@@ -24,6 +26,8 @@ class Block(nn.Module):
         self.qk_norm = qk_norm
         self.norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
+        # At unit RMS a small head's scores span too little to single out one token.
+        self.sharpness = nn.Parameter(torch.ones(heads, 1, 1))
         self.attention_output = nn.Linear(width, width)
         self.hidden = nn.Linear(width, 4 * width)
         self.hidden_output = nn.Linear(4 * width, width)
@@ -35,6 +39,10 @@ class Block(nn.Module):
     def forward(self, z: Tensor, x: Tensor) -> Tensor:
         pull = self._complex_pull(z) if z.is_complex() else self._pull(z)
         return torch.add(x, z, alpha=-(1 + self.leak)) + pull
+
+    @property
+    def plain_step(self) -> float:
+        return _DAMPING / (1 + self.leak)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, leak={self.leak}, qk_norm={self.qk_norm}"
@@ -57,7 +65,7 @@ class Block(nn.Module):
         query, key, value = self.split_heads(self.query_key_value(normed))
         if self.qk_norm:
             query, key = (F.rms_norm(each, each.shape[-1:], eps=QK_EPS) for each in (query, key))
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        mixed = F.scaled_dot_product_attention(query * self.sharpness, key, value, is_causal=True)
         attended: Tensor = self.attention_output(mixed.transpose(1, 2).flatten(2))
         fed: Tensor = self.hidden_output(F.gelu(self.hidden(normed), approximate="tanh"))
         return attended + fed
@@ -67,7 +75,7 @@ class Block(nn.Module):
         query, key, value = self.split_heads(holomorphic.linear(self.query_key_value, normed))
         if self.qk_norm:
             query, key = (holomorphic.unit_rms(each, QK_EPS) for each in (query, key))
-        scores = query / math.sqrt(query.shape[-1]) @ key.mT
+        scores = query * (self.sharpness / math.sqrt(query.shape[-1])) @ key.mT
         mixed = holomorphic.softmax(scores, future(z)) @ value
         attended = holomorphic.linear(self.attention_output, mixed.transpose(1, 2).flatten(2))
         hidden = holomorphic.gelu(holomorphic.linear(self.hidden, normed))

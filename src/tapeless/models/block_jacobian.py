@@ -39,7 +39,8 @@ class BlockJacobian:
             self._gains = (self._pair.square().mean(-1, keepdim=True) + QK_EPS).rsqrt()
             self._pair = self._pair * self._gains
         # The scores' own scale is folded in, for the products that take the other of the pair.
-        self._query, self._key = self._pair / math.sqrt(self._features)
+        scales = block.sharpness.repeat(len(z), 1, 1) / math.sqrt(self._features)
+        self._query, self._key = self._pair * scales
         scores = self._query @ self._pair[1].mT
         self._weights = scores.masked_fill(future(z), -math.inf).softmax(-1)
 

@@ -27,7 +27,7 @@ _POSITION_DEVIATION = 0.5
 _HEAD_GAIN = 0.3
 
 
-class EquilibriumTransformer(Relaxing):
+class EquilibriumTransformer(Relaxing, language.LanguageModel):
     """The logits are a linear head on the ``z`` at which ``force(z, embed(tokens))`` vanishes.
 
     ``force(z, x) = x - (1 + leak) * z + Attention(LayerNorm(z)) + FFN(LayerNorm(z))``
@@ -119,27 +119,12 @@ class EquilibriumTransformer(Relaxing):
         logits: Tensor = self.output(z)
         return logits
 
-    def generate(
-        self,
-        prompt: Tensor,
-        count: int,
-        *,
-        temperature: float = 1.0,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """``prompt``, of shape ``(batch, length)``, followed by ``count`` sampled tokens.
-
-        Each token sees the ``context`` before it. A temperature of 0 picks the likeliest.
-        """
-        return language.generate(
-            lambda tokens: self(tokens).logits, self.context, prompt, count, temperature, generator
-        )
-
     def _force(self, x: Tensor) -> Force:
         own = getattr(self.force, "__func__", None) is EquilibriumTransformer.force
         stock = own and self.block.is_stock()
         closed_form = functools.partial(BlockJacobian, self.block) if stock else None
-        traits = Traits(1 / (1 + self.block.leak), independent=stock, jacobian=closed_form)
+        step, leak = self.block.plain_step, 1 + self.block.leak
+        traits = Traits(step, leak, independent=stock, jacobian=closed_form)
         return Force(self.force, [self.block if own else self], x.device, traits)
 
     def _score(

@@ -1,10 +1,8 @@
 """What the causal language models share: checking tokens, the loss and generation."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 IGNORED = -100
 
@@ -47,25 +45,34 @@ def mean_loss(logits: Tensor, targets: Tensor | None) -> Tensor | None:
     return F.cross_entropy(logits.flatten(0, 1).to(loss_dtype(logits)), targets.flatten().long())
 
 
-@torch.no_grad()
-def generate(
-    logits_of: Callable[[Tensor], Tensor],
-    context: int,
-    prompt: Tensor,
-    count: int,
-    temperature: float,
-    generator: torch.Generator | None,
-) -> Tensor:
-    if count < 0 or not temperature >= 0:
-        raise ValueError(
-            f"count and temperature must not be negative, but got {count} and {temperature}."
-        )
-    tokens = prompt
-    for _ in range(count):
-        logits = logits_of(tokens[..., -context:])[:, -1].float()
-        if temperature == 0:
-            chosen = logits.argmax(-1, keepdim=True)
-        else:
-            chosen = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
-        tokens = torch.cat([tokens, chosen], 1)
-    return tokens
+class LanguageModel(nn.Module):
+    """Its forward takes ``(tokens, targets)`` and returns a ``ModelOutput``."""
+
+    context: int
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompt: Tensor,
+        count: int,
+        *,
+        temperature: float = 1.0,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """``prompt``, of shape ``(batch, length)``, followed by ``count`` sampled tokens.
+
+        Each token sees the ``context`` before it. A temperature of 0 picks the likeliest.
+        """
+        if count < 0 or not temperature >= 0:
+            raise ValueError(
+                f"count and temperature must not be negative, but got {count} and {temperature}."
+            )
+        tokens = prompt
+        for _ in range(count):
+            logits = self(tokens[..., -self.context :]).logits[:, -1].float()
+            if temperature == 0:
+                chosen = logits.argmax(-1, keepdim=True)
+            else:
+                chosen = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
+            tokens = torch.cat([tokens, chosen], 1)
+        return tokens

@@ -12,7 +12,7 @@ from tapeless.nn.reversible import ReversibleSequence
 from tapeless.strategies import Invert, Strategy
 
 
-class ReversibleTransformer(nn.Module):
+class ReversibleTransformer(language.LanguageModel):
     """``depth`` pairs of pre-norm causal attention and feed-forward, on two streams of ``width``.
 
     Both streams start as the token plus position embedding, and the head reads their sum. The
@@ -74,19 +74,3 @@ class ReversibleTransformer(nn.Module):
         first, second = state.chunk(2, -1)
         logits: Tensor = self.output(self.norm(first + second))
         return logits
-
-    def generate(
-        self,
-        prompt: Tensor,
-        count: int,
-        *,
-        temperature: float = 1.0,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """``prompt``, of shape ``(batch, length)``, followed by ``count`` sampled tokens.
-
-        Each token sees the ``context`` before it. A temperature of 0 picks the likeliest.
-        """
-        return language.generate(
-            lambda tokens: self(tokens).logits, self.context, prompt, count, temperature, generator
-        )

@@ -64,7 +64,7 @@ class Relaxing(nn.Module):
 
 
 class Equilibrium(Relaxing):
-    """Maps ``x`` to the ``z`` with ``force(z, x) = 0``, in memory that the iterations do not change.
+    """Maps ``x`` to the ``z`` with ``force(z, x) = 0``, in memory that does not grow with steps.
 
     ``force`` is a module or any function; for a fixed point of ``f``, it is ``f(z, x) - z``.
     Gradients reach ``x`` and whatever the force uses. The first dimension of ``z`` counts samples,

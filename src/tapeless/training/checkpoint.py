@@ -45,11 +45,15 @@ class Checkpoint:
                 "the same order, or start a new run."
             )
         try:
-            trainer.model.load_state_dict(self._section("model."))
+            trainer.result.load_state_dict(self._section("model."))
+            if trainer.model is not trainer.result:
+                trainer.model.load_state_dict(self._section("latest."))
             trainer.optimizer.load_state_dict(self._optimizer_state(trainer))
             if self.scaler:
                 trainer.scaler.load_state_dict(self.scaler)
             trainer.losses = [float(loss) for loss in self.tensors["losses"].tolist()]
+            unconverged = self.tensors.get("unconverged_steps", torch.zeros(0))
+            trainer.unconverged_steps = [int(step) for step in unconverged.tolist()]
         except (KeyError, RuntimeError, TypeError, ValueError):
             raise _unreadable(self.path, "its tensors do not fit its settings") from None
 
@@ -67,11 +71,15 @@ class Checkpoint:
 
 
 def save(path: Path, trainer: Trainer, source: TextSource) -> None:
-    tensors = {f"model.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
+    tensors = {f"model.{name}": tensor for name, tensor in trainer.result.state_dict().items()}
+    if trainer.model is not trainer.result:
+        tensors |= {f"latest.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
     for name, weight in trainer.model.named_parameters():
         for key, tensor in trainer.optimizer.state.get(weight, {}).items():
             tensors[f"optimizer.{name}.{key}"] = tensor
     tensors["losses"] = torch.tensor(trainer.losses, dtype=torch.float32)
+    if trainer.unconverged_steps:
+        tensors["unconverged_steps"] = torch.tensor(trainer.unconverged_steps)
     header = {
         "format_version": FORMAT_VERSION,
         "settings": dataclasses.asdict(trainer.settings),

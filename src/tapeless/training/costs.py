@@ -8,7 +8,9 @@ import torch
 
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.timing import time_interleaved, time_once
-from tapeless.strategies import Store, Strategy
+from tapeless.models import EquilibriumTransformer, ReversibleTransformer, language
+from tapeless.strategies import Store
+from tapeless.training.recipes import FREE_SOLVER
 from tapeless.training.trainer import Trainer
 
 _TIMING_SECONDS = 1.0
@@ -26,30 +28,54 @@ class Cost:
 
 def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     """This model's cost and plain autograd's, which is None if it would not fit in memory."""
-    stack, batch = trainer.model.stack, trainer.corpus.batch(0)
-    own = stack.memory
-
-    def step(strategy: Strategy) -> None:
-        stack.memory = strategy
-        try:
-            trainer.loss(*batch).backward()
-        finally:
-            stack.memory = own
-
-    steps = {"own": functools.partial(step, own)}
-    if own != Store() and _storing_fits(trainer):
-        steps["plain"] = functools.partial(step, Store())
+    model, is_plain = trainer.model, False
+    steps = {"own": functools.partial(_own_step, trainer)}
+    if isinstance(model, EquilibriumTransformer):
+        if _storing_fits(trainer, FREE_SOLVER.max_steps):
+            steps["plain"] = functools.partial(_unrolled_step, trainer, model)
+    elif isinstance(model, ReversibleTransformer) and model.stack.memory != Store():
+        if _storing_fits(trainer, trainer.settings.depth):
+            steps["plain"] = functools.partial(_stored_step, trainer, model)
+    else:
+        is_plain = True
     peaks = {name: peak_bytes(each) for name, each in steps.items()}
     rounds = max(1, min(15, int(_TIMING_SECONDS / time_once(steps["own"]))))
     timings = time_interleaved(steps, rounds)
     costs = {name: Cost(peaks[name], timings[name].median) for name in steps}
-    return costs["own"], costs.get("own" if own == Store() else "plain")
+    return costs["own"], costs.get("own" if is_plain else "plain")
 
 
-def _storing_fits(trainer: Trainer) -> bool:
+def _own_step(trainer: Trainer) -> None:
+    torch.add(*trainer.objective(*trainer.corpus.batch(0))).backward()
+
+
+def _stored_step(trainer: Trainer, model: ReversibleTransformer) -> None:
+    own, model.stack.memory = model.stack.memory, Store()
+    try:
+        _own_step(trainer)
+    finally:
+        model.stack.memory = own
+
+
+def _unrolled_step(trainer: Trainer, model: EquilibriumTransformer) -> None:
+    """Backpropagation through the model's plain steps, to the tolerance of its own solver."""
+    tokens, targets = (each.to(trainer.device) for each in trainer.corpus.batch(0))
+    with trainer.autocast():
+        z = x = model.embed(tokens)
+        for _ in range(FREE_SOLVER.max_steps):
+            force = model.force(z, x)
+            z = torch.add(z, force, alpha=model.block.plain_step)
+            if force.detach().norm() <= FREE_SOLVER.tolerance(z.dtype) * z.detach().norm():
+                break
+        loss = language.mean_loss(model.head(z), targets)
+    assert loss is not None
+    loss.backward()
+
+
+def _storing_fits(trainer: Trainer, pairs: int) -> bool:
     settings = trainer.settings
     stream_bytes = 4 * settings.batch * settings.context * settings.width
     free = psutil.virtual_memory().available
     if trainer.device.type == "cuda":
         free = torch.cuda.mem_get_info(trainer.device)[0]
-    return _STREAMS_STORED_PER_PAIR * settings.depth * stream_bytes < free / 2
+    return _STREAMS_STORED_PER_PAIR * pairs * stream_bytes < free / 2

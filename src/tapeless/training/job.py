@@ -68,7 +68,8 @@ def open_job(
         raise CommandError("--resume and --overwrite need --out, the run's folder.")
     saved = folder.load() if folder is not None and resume else None
 
-    settings = Settings(**options) if saved is None else _resumed(saved.settings, options)
+    settings = Settings.for_new_run(options) if saved is None else _resumed(saved.settings, options)
+    settings.refuse_unused(options)
     if saved is not None and not paths:
         paths, encoding = list(map(Path, saved.source.paths)), encoding or saved.source.encoding
     source = TextSource([str(path.absolute()) for path in paths], encoding)

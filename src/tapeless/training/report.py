@@ -32,10 +32,13 @@ class Report:
     text_sha256: str
     environment: dict[str, str | int | None]
     training_losses: list[float]
+    unconverged_steps: list[int]
+    """Counted from 1: the steps in which a solve fell short for any window."""
+    unconverged_validation_windows: int
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Report":
-        validation_loss = trainer.validation_loss()
+        validation_loss, unconverged_windows = trainer.validate()
         own, plain = measure_costs(trainer)
         return cls(
             validation_loss=validation_loss,
@@ -49,6 +52,8 @@ class Report:
             text_sha256=trainer.corpus.sha256,
             environment=environment.describe(),
             training_losses=trainer.losses,
+            unconverged_steps=trainer.unconverged_steps,
+            unconverged_validation_windows=unconverged_windows,
         )
 
     def document(self) -> dict[str, Any]:
@@ -70,12 +75,15 @@ class Report:
             axes.plot(
                 steps[window - 1 :] - window // 2, means, "C0", label=f"mean of {window} steps"
             )
+        if self.unconverged_steps:
+            marked = np.array(self.unconverged_steps)
+            axes.plot(marked, losses[marked - 1], "x", color="C1", label="not converged")
         axes.axhline(
             self.bigram_loss, color="gray", ls="--", label=f"bigram {self.bigram_loss:.3f}"
         )
         label = f"validation {self.validation_loss:.3f}"
         axes.plot(len(losses), self.validation_loss, "o", color="C3", label=label)
-        title = f"Reversible transformer, depth {self.settings.depth}, width {self.settings.width}"
+        title = self.settings.title.capitalize()
         axes.set(xlabel="step", ylabel="loss (nats per byte)", title=title)
         axes.legend()
         axes.grid(alpha=0.3)

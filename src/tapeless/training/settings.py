@@ -1,16 +1,25 @@
 """Everything that decides a run's result, apart from its text."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
+from tapeless.equilibrium import Anderson, Implicit, Propagation
 from tapeless.errors import CommandError
 from tapeless.strategies import Invert, Store
 
 VOCABULARY = 256
 STRATEGIES = {"invert": Invert(), "store": Store()}
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MODELS = ("reversible", "equilibrium", "ordinary")
+
+_ADJOINT_SOLVER = Anderson(tol=1e-2, max_steps=100)
+GRADIENTS = {
+    "implicit": Implicit(_ADJOINT_SOLVER),
+    "propagation": Propagation(solver=_ADJOINT_SOLVER),
+}
 
 
 def _option(default: Any, meaning: str, **extras: Any) -> Any:
@@ -21,15 +30,29 @@ def _option(default: Any, meaning: str, **extras: Any) -> Any:
 class Settings:
     """The flags of ``tapeless train``. Checkpoints store them, so new ones need defaults."""
 
+    model: str = _option("reversible", "ordinary is a baseline", choices=MODELS)
     steps: int = _option(800, "optimizer steps in all", minimum=0)
-    depth: int = _option(12, "pairs of attention and feed-forward branches", minimum=1)
-    width: int = _option(64, "features of each of the two streams", minimum=1)
+    depth: int = _option(
+        12,
+        "pairs of attention and feed-forward branches",
+        minimum=1,
+        only=("reversible", "ordinary"),
+        otherwise="1",
+    )
+    width: int = _option(64, "features of a stream or state", minimum=1)
     heads: int = _option(4, "attention heads; must divide the width", minimum=1)
     context: int = _option(64, "bytes in a training window", minimum=1)
     batch: int = _option(16, "windows in a step", minimum=1)
-    learning_rate: float = _option(0.004, "AdamW's highest learning rate", minimum=0)
+    learning_rate: float = _option(
+        0.004, "AdamW's highest learning rate", minimum=0, otherwise="1/width, at most 1/64"
+    )
     seed: int = _option(0, "seeds the weights, the batches and the sample", minimum=0)
-    memory: str = _option("invert", "how backward gets its activations", choices=STRATEGIES)
+    memory: str = _option(
+        "invert", "how backward gets its activations", choices=STRATEGIES, only=("reversible",)
+    )
+    gradient: str = _option(
+        "implicit", "an equilibrium model's rule", choices=GRADIENTS, only=("equilibrium",)
+    )
     precision: str = _option("float32", "the half types use autocast", choices=PRECISIONS)
     device: str = _option("cpu", "a torch device, such as cuda")
 
@@ -50,6 +73,31 @@ class Settings:
             raise CommandError(
                 f"--width ({self.width}) must be a multiple of --heads ({self.heads}); change one."
             )
+
+    @classmethod
+    def for_new_run(cls, options: dict[str, Any]) -> "Settings":
+        """``options`` are those that the user gave. The rest suit the model."""
+        plain = cls(**options)
+        if plain.model == "reversible":
+            return plain
+        defaults: dict[str, Any] = {"depth": 1, "learning_rate": 1 / max(plain.width, 64)}
+        return cls(**defaults | options)
+
+    def refuse_unused(self, names: Collection[str]) -> None:
+        for each in fields(self):
+            models = each.metadata.get("only", MODELS)
+            if each.name in names and self.model not in models:
+                raise CommandError(
+                    f"{flag(each.name)} does nothing for --model {self.model}. Drop it, or use "
+                    f"--model {' or '.join(models)}."
+                )
+
+    @property
+    def title(self) -> str:
+        shape = (
+            f"{self.gradient} gradients" if self.model == "equilibrium" else f"depth {self.depth}"
+        )
+        return f"{self.model} transformer, {shape}, width {self.width}"
 
 
 def flag(name: str) -> str:
