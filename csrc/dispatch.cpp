@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 4;
+  return 5;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -85,6 +85,11 @@ EXPORT int64_t tapeless_fold(int level, const tapeless::FoldCall* call, void* sc
   alignas(64) char stack[kFoldStackBytes];
   kernels[level](*call, scratch ? scratch : stack);
   return 0;
+}
+
+EXPORT void tapeless_anderson(int level, const tapeless::AndersonCall* call) {
+  static constexpr void (*kernels[])(const tapeless::AndersonCall&) = KERNELS_BY_LEVEL(anderson);
+  kernels[level](*call);
 }
 
 EXPORT int64_t tapeless_spin_multiply_adds(int level, int64_t rounds, int threads) {

@@ -146,6 +146,52 @@ struct FoldCall {
   bool* is_lost;
 };
 
+// One step of a solve. The safeguards' constants are those of equilibrium/mixing.py.
+struct AndersonCall {
+  // Float32 or float64.
+  int64_t type;
+  int64_t groups;
+  // Groups come in runs of this many, and each is fitted together with those before it.
+  int64_t tokens;
+  int64_t features;
+  // Of the history.
+  int64_t length;
+  int64_t threads;
+  // From one thread's scratch to the next; at least (2 * length + 3) * length.
+  int64_t scratch_step;
+  int64_t plain_steps;
+  int64_t patience;
+  int64_t fallback_steps;
+  double fallback_share;
+  double ridge;
+  double setback;
+  double stalled_turn;
+  double shortest_step;
+  // For each group, rows of features: its last force, its last target, its turns and its moves.
+  void* history;
+  // What each group keeps from step to step.
+  double* step;
+  int64_t* age;
+  int64_t* idle;
+  double* gram;
+  double* overlaps;
+  bool* used;
+  double* scratch;
+  // The place in the history that this step overwrites.
+  int64_t slot;
+  // A row of features for each group. Only the proposal is written.
+  void* state;
+  void* force;
+  void* best_state;
+  void* proposal;
+  const double* size;
+  const double* best_size;
+  const bool* at_best;
+  // Changed for a group that is given up.
+  bool* moving;
+  bool* dead;
+};
+
 // `stream` returns false for a combination of types that it was not built for.
 #define DECLARE_KERNELS(instruction_set)                                          \
   namespace instruction_set {                                                     \
@@ -156,6 +202,7 @@ struct FoldCall {
   void tdp(const TdpCall& call);                                                  \
   int64_t fold_scratch_bytes(const FoldCall& call);                               \
   void fold(const FoldCall& call, void* scratch);                                 \
+  void anderson(const AndersonCall& call);                                        \
   int64_t spin_multiply_adds(int64_t rounds, int threads);                        \
   }
 

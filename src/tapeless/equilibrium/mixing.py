@@ -1,4 +1,7 @@
-"""Anderson's extrapolation, and the safeguards that keep it from wandering off."""
+"""Anderson's extrapolation, and the safeguards that keep it from wandering off.
+
+This is the reference for csrc/anderson.cpp, and what runs where that cannot.
+"""
 
 import numpy as np
 import torch
@@ -6,17 +9,17 @@ from torch import Tensor
 
 from tapeless.equilibrium.progress import Array, Progress, choose, lengths, to_device, to_host
 
-_PLAIN_STEPS = 3
-_RIDGE = 1e-4
+PLAIN_STEPS = 3
+RIDGE = 1e-4
 # A force this many times the least so far sends its group back there.
-_SETBACK = 20
-_SHORTEST_STEP = 1e-9
+SETBACK = 20
+SHORTEST_STEP = 1e-9
 # Steps without a new least force, after which a group follows the flow for a while.
-_PATIENCE = 10
-_FALLBACK_STEPS = 10
-_FALLBACK_SHARE = 0.5
+PATIENCE = 10
+FALLBACK_STEPS = 10
+FALLBACK_SHARE = 0.5
 # A force that changes by less than this share has stopped turning, and its history misleads.
-_STALLED_TURN = 0.05
+STALLED_TURN = 0.05
 
 
 class History:
@@ -28,7 +31,7 @@ class History:
         self._moves = state.new_zeros(groups, length, features)
         self._force, self._target = force, state
         self._slot = 0
-        self._ridge = _RIDGE * np.eye(length)
+        self._ridge = RIDGE * np.eye(length)
         # Inner products of the turns with each other and with the force; zero for those unused.
         self._gram = np.zeros((groups, length, length))
         self._overlaps = np.zeros((groups, length))
@@ -78,37 +81,36 @@ class Mixer:
     def __init__(self, progress: Progress, step: float, history: int) -> None:
         self._progress = progress
         self._history = History(progress.state, progress.force, history)
-        problem, groups = progress.problem, len(progress.state)
-        self._tokens = problem.start.shape[1] if problem.grouping == "token" else 1
+        groups = len(progress.state)
         self._step = np.full(groups, float(step))
-        self._shortest = step * _SHORTEST_STEP
+        self._shortest = step * SHORTEST_STEP
         # Counts up. Below zero the group follows the flow; from zero it takes plain steps.
         self._age = np.zeros(groups, np.int64)
         self._idle = np.zeros(groups, np.int64)
 
     def propose(self) -> Tensor:
         progress, age = self._progress, self._age
-        step = np.where(age < 0, self._step * _FALLBACK_SHARE, self._step)
+        step = np.where(age < 0, self._step * FALLBACK_SHARE, self._step)
         step_column = to_device(step[:, None], progress.state)
         target = torch.addcmul(progress.state, progress.force, step_column)
         change = self._history.add(progress.force, target, age > 0)
-        self._idle = np.where(progress.at_best | (age < _PLAIN_STEPS), 0, self._idle + 1)
-        setback = progress.moving & ~(progress.size <= _SETBACK * progress.best_size)
-        stalled = (age > _PLAIN_STEPS) & (change < _STALLED_TURN * progress.size)
-        lost = self._idle >= _PATIENCE
+        self._idle = np.where(progress.at_best | (age < PLAIN_STEPS), 0, self._idle + 1)
+        setback = progress.moving & ~(progress.size <= SETBACK * progress.best_size)
+        stalled = (age > PLAIN_STEPS) & (change < STALLED_TURN * progress.size)
+        lost = self._idle >= PATIENCE
         if (troubled := setback | stalled | lost | ~progress.moving).any():
             self._restart(troubled, setback, lost)
-        proposal = self._history.extrapolate(age >= _PLAIN_STEPS, self._tokens)
+        proposal = self._history.extrapolate(age >= PLAIN_STEPS, progress.tokens)
         age += 1
-        return choose(setback, progress.best_state, proposal)
+        return choose(progress.moving, choose(setback, progress.best_state, proposal), progress.state)
 
     def _restart(self, troubled: Array, setback: Array, lost: Array) -> None:
         self._history.clear(troubled)
-        too_long = setback & (self._age <= _PLAIN_STEPS)
+        too_long = setback & (self._age <= PLAIN_STEPS)
         self._step[too_long] /= 4
         self._progress.abandon(too_long & (self._step < self._shortest))
         self._age[troubled] = 0
-        self._age[lost | (setback & ~too_long)] = -_FALLBACK_STEPS
+        self._age[lost | (setback & ~too_long)] = -FALLBACK_STEPS
         self._age[too_long] = -1
 
 

@@ -50,6 +50,7 @@ class Progress:
         self.problem = problem
         start = problem.start
         self._groups = math.prod(start.shape[: _LEADING_DIMENSIONS[problem.grouping]])
+        self.tokens = start.shape[1] if problem.grouping == "token" else 1
         self._units: Tensor | None = None
         self.state = self._flatten(start)
         self.force = self._flatten(problem.force(start) if problem.drive is None else problem.drive)
@@ -70,7 +71,8 @@ class Progress:
         self.judge()
 
     def advance(self, proposal: Tensor) -> None:
-        self.state = choose(self.moving, proposal, self.state)
+        """``proposal`` must leave the groups that are not moving where they are."""
+        self.state = proposal
         self._steps += self.moving
         self._taken += 1
         state = self._unflatten(self.state)

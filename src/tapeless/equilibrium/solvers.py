@@ -5,8 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import torch
 
+from tapeless.backends import selection
 from tapeless.equilibrium.mixing import Mixer
-from tapeless.equilibrium.progress import Problem, Progress
+from tapeless.equilibrium.native import NativeMixer
+from tapeless.ops.routing import is_traced
+from tapeless.equilibrium.progress import Problem, Progress, choose
 from tapeless.equilibrium.report import Solution
 from tapeless.options import at_least, positive, require_magnitude
 
@@ -71,7 +74,8 @@ class Euler(Solver):
         left, count = self.max_steps, self.min_steps or self.check_every
         while left and progress.moving.any():
             for _ in range(min(count, left)):
-                progress.advance(torch.add(progress.state, progress.force, alpha=self.step))
+                target = torch.add(progress.state, progress.force, alpha=self.step)
+                progress.advance(choose(progress.moving, target, progress.state))
             left, count = max(left - count, 0), self.check_every
             progress.judge()
             if (exploded := progress.has_exploded()).any():
@@ -101,7 +105,9 @@ class Anderson(Solver):
             require_magnitude("step", self.step)
 
     def _iterate(self, progress: Progress) -> Solution:
-        mixer = Mixer(progress, self.step or progress.problem.step, self.history)
+        is_native = selection.select(progress.state.device) == "native"
+        kind = NativeMixer if is_native and not is_traced(progress.state, progress.force) else Mixer
+        mixer = kind(progress, self.step or progress.problem.step, self.history)
         for _ in range(self.max_steps):
             if not progress.moving.any():
                 break

@@ -38,7 +38,8 @@ class Block(nn.Module):
 
     def forward(self, z: Tensor, x: Tensor) -> Tensor:
         pull = self._complex_pull(z) if z.is_complex() else self._pull(z)
-        return torch.add(x, z, alpha=-(1 + self.leak)) + pull
+        force: Tensor = torch.add(x, z, alpha=-(1 + self.leak)) + pull
+        return force
 
     @property
     def plain_step(self) -> float:
