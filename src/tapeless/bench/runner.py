@@ -1,6 +1,7 @@
 """Measuring a case: check the contenders' results, then their memory, then time them in turn."""
 
 import dataclasses
+import functools
 import gc
 import math
 import warnings
@@ -43,11 +44,16 @@ def run_case(section: str, case: Case, device: torch.device = CPU) -> list[Row]:
                     trials[name] = make_trial(name)
                 _inspect(trials[name], row, case, expected)
         if case.rounds:
-            steps = {name: trials[name].step for name in trials if not rows[name].failed}
+            sound = [name for name in trials if not rows[name].failed]
+            steps = {name: functools.partial(_try_step, trials[name], rows[name]) for name in sound}
             before_turn = pages.use(case.pages)
             timings = time_interleaved(steps, case.rounds, case.turn_seconds, before_turn, device)
             for name, timing in timings.items():
+                if rows[name].failed:
+                    continue
                 rows[name].seconds = timing
+                if samples := trials[name].samples:
+                    rows[name].metrics["seconds_per_sample"] = timing.median / samples
                 if case.moved_bytes:
                     rows[name].metrics["bytes_per_second"] = case.moved_bytes / timing.median
                 if (forward_share := trials[name].forward_share) is not None:
@@ -70,6 +76,14 @@ def document(part: str, full: bool, target: Target, rows: Sequence[Row]) -> dict
         },
         "rows": [dataclasses.asdict(row) for row in rows],
     }
+
+
+def _try_step(trial: Trial, row: Row) -> None:
+    if row.status != "error":
+        try:
+            trial.step()
+        except Exception as error:
+            _note(error, row)
 
 
 def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None:
@@ -118,4 +132,8 @@ def _noting_failure(*rows: Row) -> Iterator[None]:
             yield
     except Exception as error:
         for row in rows:
-            row.status, row.note = "error", f"{type(error).__name__}: {error}".splitlines()[0]
+            _note(error, row)
+
+
+def _note(error: Exception, row: Row) -> None:
+    row.status, row.note = "error", f"{type(error).__name__}: {error}".splitlines()[0]

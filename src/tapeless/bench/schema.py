@@ -29,6 +29,8 @@ class Trial:
     """False where memory means nothing, as for a limit of the machine."""
     forward_share: Callable[[], float] | None = None
     """The part of a step's time that forward takes, read after the timed steps."""
+    samples: int = 0
+    """If given, the step's time is also shown for each of them."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Section:
     plots: Mapping[str, Plot] = field(default_factory=dict)
     speed_ups: bool = False
     """Whether time ratios are theirs over ours, which reads better where they are large."""
+    baselines: Sequence[str] | None = None
+    """If given, each row shows how many times as fast as these contenders it is, instead."""
 
 
 @dataclass
@@ -110,12 +114,16 @@ METRICS = {
     "seconds": Metric("time", "ms", 1e-3),
     "forward_seconds": Metric("fwd", "ms", 1e-3),
     "backward_seconds": Metric("bwd", "ms", 1e-3),
+    "seconds_per_sample": Metric("per sample", "ms", 1e-3),
     "bytes_per_second": Metric("rate", "GB/s", 1e9),
     "saved_bytes": Metric("saved", "MiB", 2**20),
     "every_save_bytes": Metric("saved", "bytes", 1),
     "saves": Metric("saved tensors", "", 1, ".0f"),
     "peak_bytes": Metric("peak", "MiB", 2**20),
     "process_growth_bytes": Metric("process", "MiB", 2**20),
+    "evaluations": Metric("force calls", "", 1, ".0f"),
+    "residual": Metric("residual", "", 1),
+    "cosine": Metric("cosine", "", 1, ".6f"),
     "gradient_error": Metric("gradient error", "", 1),
     "round_trip_error": Metric("round trip", "", 1),
     "well_conditioned": Metric("well cond.", "", 1, ".0%"),

@@ -18,7 +18,7 @@ def render(section: Section, rows: Sequence[Row]) -> Group:
     if not metrics:
         return Group(Text(f"\n{section.title}", "bold"), *map(Text, _notes(cases, names)))
     if section.contenders_as == "rows":
-        table = _contenders_as_rows(cases, names, metrics, section.speed_ups)
+        table = _contenders_as_rows(cases, names, metrics, section)
     else:
         table = _contenders_as_columns(cases, names, metrics)
     return Group(Text(f"\n{section.title}", "bold"), table, *map(Text, _notes(cases, names)))
@@ -36,29 +36,44 @@ def _table(labels: Sequence[str], figures: Sequence[str]) -> Table:
 
 
 def _contenders_as_rows(
-    cases: list[list[Row]], names: list[str], metrics: list[str], speed_ups: bool
+    cases: list[list[Row]], names: list[str], metrics: list[str], section: Section
 ) -> Table:
     headers = ["\n".join(f"{METRICS[name].label} {METRICS[name].unit}".split()) for name in metrics]
     timed = "seconds" in metrics
     if timed:
-        headers[1:1] = ["quartiles\nms", "theirs\n/ ours" if speed_ups else "our time\n/ theirs"]
+        headers[1:1] = ["quartiles\nms", *_ratio_headers(section)]
     table = _table([*names, "contender"], headers)
     for rows in _measured(cases):
-        ours = next((row.seconds for row in rows if row.contender == OURS), None)
         for row in rows:
             cells = [_cell(row, name) for name in metrics]
             if timed:
-                cells[1:1] = ["", ""]
-            if time := row.seconds:
-                cells[1] = (
-                    f"{_figure(time.lower_quartile * 1e3)}-{_figure(time.upper_quartile * 1e3)}"
-                )
-            if time and ours:
-                ratio = time.median / ours.median
-                cells[2] = _figure(ratio) if speed_ups else f"{1 / ratio:.2f}"
+                cells[1:1] = [_quartiles(row), *_ratios(section, row, rows)]
             labels = [str(row.parameters[name]) if row is rows[0] else "" for name in names]
             table.add_row(*labels, row.contender, *cells, end_section=row is rows[-1])
     return table
+
+
+def _quartiles(row: Row) -> str:
+    if (time := row.seconds) is None:
+        return ""
+    return f"{_figure(time.lower_quartile * 1e3)}-{_figure(time.upper_quartile * 1e3)}"
+
+
+def _ratio_headers(section: Section) -> list[str]:
+    if section.baselines is None:
+        return ["theirs\n/ ours" if section.speed_ups else "our time\n/ theirs"]
+    return ["\n".join(["speed over", *name.split(", ")]) for name in section.baselines]
+
+
+def _ratios(section: Section, row: Row, rows: Sequence[Row]) -> Iterator[str]:
+    times, time = {each.contender: each.value("seconds") for each in rows}, row.value("seconds")
+    for name in [OURS] if section.baselines is None else section.baselines:
+        if not (time and (base := times.get(name))):
+            yield ""
+        elif section.baselines is not None:
+            yield _figure(base / time)
+        else:
+            yield _figure(time / base) if section.speed_ups else f"{base / time:.2f}"
 
 
 def _contenders_as_columns(cases: list[list[Row]], names: list[str], metrics: list[str]) -> Table:

@@ -1,6 +1,7 @@
 """Compare a part of tapeless with its peers: time, memory and gradient error."""
 
 import argparse
+import dataclasses
 import os
 from pathlib import Path
 
@@ -9,13 +10,19 @@ from rich.console import Console
 
 from tapeless import heap
 from tapeless.backends import environment
-from tapeless.bench import butterfly, fold, plots, reversible, runner, tables, tdp
-from tapeless.bench.schema import Row
+from tapeless.bench import butterfly, equilibrium, fold, plots, reversible, runner, tables, tdp
+from tapeless.bench.schema import Row, Section
 from tapeless.bench.target import Target, building_on
 from tapeless.errors import CommandError
 from tapeless.files import write_figure, write_json
 
-PARTS = {"reversible": reversible, "butterfly": butterfly, "tdp": tdp, "fold": fold}
+PARTS = {
+    "reversible": reversible,
+    "butterfly": butterfly,
+    "tdp": tdp,
+    "fold": fold,
+    "equilibrium": equilibrium,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every row to this file")
     parser.add_argument("--plot", type=Path, metavar="DIR", help="write plots to this folder")
+    parser.add_argument(
+        "--only", nargs="+", metavar="SECTION", help="run these of the part's sections alone"
+    )
+    sizes = parser.add_argument_group("for equilibrium")
+    for field in dataclasses.fields(equilibrium.Workload):
+        meaning = f"{field.metadata['help']} (default: {field.default})"
+        sizes.add_argument(f"--{field.name}", type=int, help=meaning)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -64,7 +78,7 @@ def _measure(
     if target.device.type != "cpu":
         console.print(f"Running on {target.device}.")
     with building_on(target.device):
-        sections = PARTS[options.part].sections(options.full)
+        sections = _sections(options)
     for section in sections:
         first = len(rows)
         for case in section.cases:
@@ -77,6 +91,21 @@ def _measure(
             path = options.plot / f"{options.part}-{section.name}{suffix}.png"
             write_figure(path, plots.draw(section, plot, rows[first:]))
     return True
+
+
+def _sections(options: argparse.Namespace) -> list[Section]:
+    names = (field.name for field in dataclasses.fields(equilibrium.Workload))
+    sizes = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if options.part == "equilibrium":
+        sections = equilibrium.sections(options.full, equilibrium.Workload(**sizes))
+    elif sizes:
+        raise CommandError(f"--{next(iter(sizes))} is for bench equilibrium alone; drop it.")
+    else:
+        sections = PARTS[options.part].sections(options.full)
+    known = [section.name for section in sections]
+    if unknown := [name for name in options.only or () if name not in known]:
+        raise CommandError(f"--only {unknown[0]} names no section; choose from {', '.join(known)}.")
+    return [section for section in sections if section.name in (options.only or known)]
 
 
 def _parse_device(name: str) -> torch.device:

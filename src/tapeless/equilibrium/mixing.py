@@ -102,7 +102,9 @@ class Mixer:
             self._restart(troubled, setback, lost)
         proposal = self._history.extrapolate(age >= PLAIN_STEPS, progress.tokens)
         age += 1
-        return choose(progress.moving, choose(setback, progress.best_state, proposal), progress.state)
+        return choose(
+            progress.moving, choose(setback, progress.best_state, proposal), progress.state
+        )
 
     def _restart(self, troubled: Array, setback: Array, lost: Array) -> None:
         self._history.clear(troubled)

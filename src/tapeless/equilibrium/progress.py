@@ -17,7 +17,7 @@ from torch import Tensor
 from tapeless.equilibrium.report import Solution, SolveReport, Status
 from tapeless.equilibrium.samples import as_real, sizes
 
-_DIVERGED_GROWTH = 1e6
+DIVERGED_GROWTH = 1e6
 _LEAST_ALLOWED_GROWTH = 30
 # Beyond these powers of two, squares would leave float32's range on the way to the root.
 _ORDINARY_EXPONENT = 30
@@ -97,7 +97,7 @@ class Progress:
         self.best_state = choose(self.at_best, self.state, self.best_state)
 
     def has_exploded(self) -> Array:
-        exploded: Array = self.moving & ~(self.size <= _DIVERGED_GROWTH * self._first_size)
+        exploded: Array = self.moving & ~(self.size <= DIVERGED_GROWTH * self._first_size)
         return exploded
 
     def abandon(self, groups: Array) -> None:

@@ -12,7 +12,7 @@ from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.progress import Problem
 from tapeless.equilibrium.report import Solution, SolveReport
 from tapeless.equilibrium.rules import AdjointRule
-from tapeless.equilibrium.samples import sizes
+from tapeless.equilibrium.samples import sizes, spread
 from tapeless.equilibrium.solvers import Solver
 from tapeless.options import at_least, positive, require_flag, require_magnitude
 
@@ -131,17 +131,18 @@ class _Estimates:
         self._averages = average_last > 0
         self._last: deque[Tensor] = deque(maxlen=max(average_last, 1))
         self._steadiest: Tensor | None = None
-        self._least_change = math.inf
+        self._least_changes = torch.tensor(math.inf)
 
     def watch(self, step: int, offsets: Tensor) -> None:
         if step % _STEPS_BETWEEN_ESTIMATES:
             return
         estimate = self._phases.estimate(offsets)
         changes = sizes(estimate - self._last[-1] if self._last else estimate)
-        # A sample that is no longer finite must not decide for the others.
-        change = float(changes.nan_to_num(0, 0, 0).norm())
-        if change < self._least_change:
-            self._steadiest, self._least_change = estimate, change
+        if self._steadiest is None:
+            self._steadiest, self._least_changes = estimate, changes
+        steadier = spread(changes < self._least_changes, estimate)
+        self._steadiest = torch.where(steadier, estimate, self._steadiest)
+        self._least_changes = self._least_changes.fmin(changes)
         self._last.append(estimate)
 
     def chosen(self) -> Tensor | None:

@@ -8,9 +8,9 @@ import torch
 from tapeless.backends import selection
 from tapeless.equilibrium.mixing import Mixer
 from tapeless.equilibrium.native import NativeMixer
-from tapeless.ops.routing import is_traced
 from tapeless.equilibrium.progress import Problem, Progress, choose
 from tapeless.equilibrium.report import Solution
+from tapeless.ops.routing import is_traced
 from tapeless.options import at_least, positive, require_magnitude
 
 _DEFAULT_TOLERANCES = {

@@ -38,8 +38,7 @@ class Block(nn.Module):
 
     def forward(self, z: Tensor, x: Tensor) -> Tensor:
         pull = self._complex_pull(z) if z.is_complex() else self._pull(z)
-        force: Tensor = torch.add(x, z, alpha=-(1 + self.leak)) + pull
-        return force
+        return torch.add(x, z, alpha=-(1 + self.leak)) + pull
 
     @property
     def plain_step(self) -> float:
@@ -59,7 +58,7 @@ class Block(nn.Module):
 
     def split_heads(self, projected: Tensor) -> Tensor:
         """``(batch, tokens, 3 * width)`` to ``(3, batch, heads, tokens, features)``."""
-        return projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return torch.unflatten(projected, -1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def _pull(self, z: Tensor) -> Tensor:
         normed = self.norm(z)

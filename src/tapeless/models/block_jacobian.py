@@ -78,7 +78,7 @@ class BlockJacobian:
         return self._block.split_heads(projected).contiguous().flatten(1, 2)
 
     def _by_token(self, heads: Tensor) -> Tensor:
-        return heads.unflatten(0, (len(self._z), self._block.heads)).transpose(1, 2)
+        return torch.unflatten(heads, 0, (len(self._z), self._block.heads)).transpose(1, 2)
 
     # These three Jacobians are symmetric, so each serves both products.
 

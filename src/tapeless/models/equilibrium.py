@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -84,11 +84,9 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         self._refuse_tracing(self.token_embedding.weight)
         require_penalties(self.penalties)
         x = self.embed(tokens)
-        slope_at = None
         if targets is not None:
             targets = self._valid_targets(targets, tokens)
-            if is_stock(self.output, nn.Linear):
-                slope_at = functools.partial(self._slope, targets)
+        slope_at = self._slope_at(targets)
         force = self._force(x)
         relaxation = self._relaxation(force)
         trains = self.training and torch.is_grad_enabled() and targets is not None
@@ -139,6 +137,13 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
             targets = targets.masked_fill(broken[:, None], IGNORED)
         loss = language.mean_loss(logits, targets)
         return logits.masked_fill(spread(broken, logits), math.nan), loss
+
+    def _slope_at(self, targets: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        """None where the loss's gradient is for autograd to find, in backward."""
+        own = getattr(self.head, "__func__", None) is EquilibriumTransformer.head
+        if targets is None or not (own and is_stock(self.output, nn.Linear)):
+            return None
+        return functools.partial(self._slope, targets)
 
     def _slope(self, targets: Tensor, z: Tensor) -> Tensor:
         """The summed loss's gradient at a real or complex state."""

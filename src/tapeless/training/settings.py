@@ -15,10 +15,10 @@ STRATEGIES = {"invert": Invert(), "store": Store()}
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MODELS = ("reversible", "equilibrium", "ordinary")
 
-_ADJOINT_SOLVER = Anderson(tol=1e-2, max_steps=100)
+ADJOINT_SOLVER = Anderson(tol=1e-2, max_steps=100)
 GRADIENTS = {
-    "implicit": Implicit(_ADJOINT_SOLVER),
-    "propagation": Propagation(solver=_ADJOINT_SOLVER),
+    "implicit": Implicit(ADJOINT_SOLVER),
+    "propagation": Propagation(solver=ADJOINT_SOLVER),
 }
 
 

@@ -1,0 +1,70 @@
+"""The trained model and the batch that every row shares."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tapeless.bench.schema import Parameters
+from tapeless.compat.equilibrium import EQBlock
+from tapeless.equilibrium import SlowestMode
+from tapeless.equilibrium.penalties import Penalty
+from tapeless.models import EquilibriumTransformer
+from tapeless.training.corpus import Corpus
+from tapeless.training.settings import Settings
+from tapeless.training.text import default_text
+from tapeless.training.trainer import Trainer
+
+# Lets the slowest mode keep most of its size in a step, which is where a biased rule shows.
+LIGHT = (SlowestMode(limit=0.85),)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The flags of ``tapeless bench equilibrium``."""
+
+    width: int = field(default=64, metadata={"help": "features of the state"})
+    heads: int = field(default=4, metadata={"help": "attention heads"})
+    context: int = field(default=32, metadata={"help": "tokens in a sample"})
+    batch: int = field(default=16, metadata={"help": "samples in a step"})
+    steps: int = field(default=400, metadata={"help": "of training, before anything is measured"})
+
+    def __post_init__(self) -> None:
+        self.corpus(self.batch)
+
+    def parameters(self, batch: int | None = None) -> Parameters:
+        shape = f"{self.width}x{self.heads}x{self.context}"
+        return {"shape": shape, "batch": batch or self.batch}
+
+    def settings(self, batch: int, device: str = "cpu") -> Settings:
+        options = vars(self) | {"model": "equilibrium", "batch": batch, "device": device}
+        return Settings.for_new_run(options)
+
+    def corpus(self, batch: int) -> Corpus:
+        return Corpus(default_text(), self.settings(batch))
+
+    def model(self, penalties: Sequence[Penalty] | None = None) -> EQBlock:
+        """A copy of what ``tapeless train`` makes, trained with ``penalties`` if given."""
+        return copy.deepcopy(_trained(self, penalties, str(torch.get_default_device())))
+
+    def sample(self, batch: int | None = None) -> tuple[Tensor, Tensor]:
+        """The batch that training would take next."""
+        tokens, targets = self.corpus(batch or self.batch).batch(self.steps)
+        device = torch.get_default_device()
+        return tokens.to(device), targets.to(device)
+
+
+@functools.lru_cache(maxsize=2)
+def _trained(workload: Workload, penalties: Sequence[Penalty] | None, device: str) -> EQBlock:
+    trainer = Trainer(workload.settings(workload.batch, device), workload.corpus(workload.batch))
+    assert isinstance(trainer.model, EquilibriumTransformer)
+    if penalties is not None:
+        trainer.model.penalties = penalties
+    for _ in range(workload.steps):
+        trainer.step()
+    model = EQBlock(workload.width, workload.heads, 0, workload.context)
+    model.load_state_dict(trainer.model.state_dict())
+    return model
