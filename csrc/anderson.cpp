@@ -1,4 +1,5 @@
-// One step of safeguarded Anderson iteration. equilibrium/mixing.py is its specification.
+// One step of safeguarded Anderson iteration. Its specification is equilibrium/mixing.py, and
+// `judge` in equilibrium/progress.py.
 #include "kernels.h"
 #include "parallel.h"
 #include "simd.h"
@@ -95,6 +96,24 @@ class Group {
         gram_(call.gram + index * call.length * call.length),
         overlaps_(call.overlaps + index * call.length),
         used_(call.used + index * call.length) {
+  }
+
+  // Takes and returns whether all groups of the run so far are at rest.
+  bool judge(bool all_resting) {
+    const Element* const state = row(call_.state, index_);
+    const double size = call_.size[index_] = __builtin_sqrt(dot(force_, force_));
+    const double least = call_.least_scale[index_], most = call_.most_scale[index_];
+    double scale = __builtin_sqrt(dot(state, state));
+    scale = scale < least ? least : scale > most ? most : scale;
+    const double residual = call_.residual[index_] = size == 0 ? 0 : size / scale;
+    const bool met = call_.met[index_] = residual <= call_.tol[index_];
+    all_resting = all_resting && (met || call_.dead[index_]);
+    call_.moving[index_] = !all_resting && !call_.dead[index_];
+    if ((call_.at_best[index_] = size <= call_.best_size[index_])) {
+      call_.best_size[index_] = size;
+      std::memcpy(row(call_.best_state, index_), state, call_.features * sizeof(Element));
+    }
+    return all_resting;
   }
 
   void propose(Fit& fit) {
@@ -236,15 +255,21 @@ class Group {
 };
 
 template <class Format>
-void propose_all(const AndersonCall& call) {
+void run_all(const AndersonCall& call) {
   parallel_for(call.threads, [&call](int64_t thread) {
     double* const scratch = call.scratch + thread * call.scratch_step;
     const int64_t runs = call.groups / call.tokens;
     for (int64_t run = runs * thread / call.threads; run < runs * (thread + 1) / call.threads;
          ++run) {
       Fit fit(call.length, scratch);
+      bool all_resting = true;
       for (int64_t token = 0; token < call.tokens; ++token) {
-        Group<Format>(call, run * call.tokens + token).propose(fit);
+        Group<Format> group(call, run * call.tokens + token);
+        if (call.proposal) {
+          group.propose(fit);
+        } else {
+          all_resting = group.judge(all_resting);
+        }
       }
     }
   });
@@ -254,9 +279,9 @@ void propose_all(const AndersonCall& call) {
 
 void anderson(const AndersonCall& call) {
   if (static_cast<DType>(call.type) == DType::float64) {
-    propose_all<Float64>(call);
+    run_all<Float64>(call);
   } else {
-    propose_all<Float32>(call);
+    run_all<Float32>(call);
   }
 }
 

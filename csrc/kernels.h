@@ -169,6 +169,8 @@ struct AndersonCall {
   double shortest_step;
   // For each group, rows of features: its last force, its last target, its turns and its moves.
   void* history;
+  // A row of features for each group.
+  void* best_state;
   // What each group keeps from step to step.
   double* step;
   int64_t* age;
@@ -177,19 +179,23 @@ struct AndersonCall {
   double* overlaps;
   bool* used;
   double* scratch;
-  // The place in the history that this step overwrites.
-  int64_t slot;
-  // A row of features for each group. Only the proposal is written.
-  void* state;
-  void* force;
-  void* best_state;
-  void* proposal;
-  const double* size;
-  const double* best_size;
-  const bool* at_best;
-  // Changed for a group that is given up.
+  // The arrays of equilibrium/progress.py.
+  const double* tol;
+  const double* least_scale;
+  const double* most_scale;
+  double* size;
+  double* best_size;
+  double* residual;
+  bool* met;
+  bool* at_best;
   bool* moving;
   bool* dead;
+  // The place in the history that this step overwrites.
+  int64_t slot;
+  void* state;
+  void* force;
+  // Gets the next state. If it is null, the call judges the present one instead.
+  void* proposal;
 };
 
 // `stream` returns false for a combination of types that it was not built for.

@@ -15,6 +15,8 @@ def render(section: Section, rows: Sequence[Row]) -> Group:
     cases = [list(group) for _, group in itertools.groupby(rows, lambda row: row.parameters)]
     metrics = [name for name in METRICS if any(_has(row, name) for row in rows)]
     names = varying_parameters(rows)
+    if section.baselines and len(cases) == 1:
+        names = []  # The title says what the one case is.
     if not metrics:
         return Group(Text(f"\n{section.title}", "bold"), *map(Text, _notes(cases, names)))
     if section.contenders_as == "rows":
@@ -125,4 +127,5 @@ def _notes(cases: list[list[Row]], names: list[str]) -> Iterator[str]:
         yield f"skipped, {reason}: {' '.join(labels)}"
     for row in rows:
         if row.failed:
-            yield f"{row.status}, {row.contender} at ({_label(row, names)}): {row.note}"
+            place = f" at ({_label(row, names)})" if names else ""
+            yield f"{row.status}, {row.contender}{place}: {row.note}"

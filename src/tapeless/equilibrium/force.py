@@ -28,6 +28,8 @@ class Traits:
     """It is ``-leak * z`` plus the part that is learned."""
     independent: bool = False
     """Whether it surely treats each sample alone."""
+    takes_any_batch: bool = False
+    """Whether it is independent, and a batch of another size costs no compilation."""
     jacobian: Callable[[Tensor], Jacobian] | None = None
     """A closed form at a state. Only for a force that has no randomness and writes nothing."""
 

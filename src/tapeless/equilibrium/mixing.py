@@ -106,6 +106,9 @@ class Mixer:
             progress.moving, choose(setback, progress.best_state, proposal), progress.state
         )
 
+    def judge(self) -> None:
+        self._progress.judge()
+
     def _restart(self, troubled: Array, setback: Array, lost: Array) -> None:
         self._history.clear(troubled)
         too_long = setback & (self._age <= PLAIN_STEPS)

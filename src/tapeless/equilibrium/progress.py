@@ -41,6 +41,8 @@ class Problem:
     """For each group, the residual that rounding allows. It counts as converged."""
     watch: Callable[[int, Tensor], None] | None = None
     """Gets the number of each step and the state after it."""
+    force_of_some: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Takes some samples' states and their indices, so that those at rest cost nothing."""
 
 
 class Progress:
@@ -55,13 +57,15 @@ class Progress:
         self.state = self._flatten(start)
         self.force = self._flatten(problem.force(start) if problem.drive is None else problem.drive)
         self._first_size = self._choose_units()
-        self._tol: Array | float = tol
+        self.tol = np.full(self._groups, float(tol))
         if problem.floor is not None and tol:
-            self._tol = np.maximum(to_host(problem.floor), tol)
-        # A root at zero needs a least scale, and a state that runs away must not hide its force.
-        growth = max(_LEAST_ALLOWED_GROWTH, tol**-0.5) if tol else math.inf
-        self._least_scale = self._first_size * torch.finfo(self.state.dtype).eps
-        self._most_scale = self._first_size * growth
+            self.tol = np.fmax(to_host(problem.floor), self.tol)
+        self.least_scale = self.most_scale = self._first_size
+        if problem.drive is None:
+            # A root at zero needs a least scale, and a runaway state must not hide its force.
+            growth = max(_LEAST_ALLOWED_GROWTH, tol**-0.5) if tol else math.inf
+            self.least_scale = self._first_size * torch.finfo(self.state.dtype).eps
+            self.most_scale = self._first_size * growth
         self._non_finite = ~np.isfinite(self._first_size)
         self.dead = self._non_finite.copy()
         self._steps = np.zeros(self._groups, np.int64)
@@ -76,19 +80,17 @@ class Progress:
         self._steps += self.moving
         self._taken += 1
         state = self._unflatten(self.state)
-        self.force = self._flatten(self.problem.force(state))
+        self.force = self._flatten(self._force_at(state))
         if self.problem.watch is not None:
             self.problem.watch(self._taken, state)
 
     def judge(self) -> None:
         """No verdict is final: a group that others push off its root moves again."""
         self.size = lengths(self.force)
-        scale = self._first_size
-        if self.problem.drive is None:
-            scale = np.minimum(np.maximum(lengths(self.state), self._least_scale), self._most_scale)
-        self._residual = np.where(self.size == 0, 0, self.size / scale)
-        self._met = self._residual <= self._tol
-        resting = self._met | self.dead
+        scale = np.fmin(np.maximum(lengths(self.state), self.least_scale), self.most_scale)
+        self.residual = np.where(self.size == 0, 0, self.size / scale)
+        self.met = self.residual <= self.tol
+        resting = self.met | self.dead
         if self.problem.grouping == "token":
             resting = np.logical_and.accumulate(self._by_token(resting), 1).ravel()
         self.moving = ~(resting | self.dead)
@@ -107,21 +109,28 @@ class Progress:
 
     def finish(self, *, rewind: bool) -> Solution:
         """``rewind`` gives each unconverged group its state of least force, not its last."""
-        rewound = (self.dead | (~self._met & ~self.at_best & rewind)) & ~self._non_finite
+        rewound = (self.dead | (~self.met & ~self.at_best & rewind)) & ~self._non_finite
         if rewound.any():
             self.state = choose(rewound, self.best_state, self.state)
             self.force = self._flatten(self.problem.force(self._unflatten(self.state)))
             self.judge()
-        status = np.where(self._met, Status.CONVERGED, Status.MAX_STEPS)
+        status = np.where(self.met, Status.CONVERGED, Status.MAX_STEPS)
         status[self.dead] = Status.DIVERGED
         status[self._non_finite] = Status.NON_FINITE
         state = choose(self._non_finite, torch.full_like(self.state, math.nan), self.state)
         report = SolveReport(
-            self._by_sample(self._residual, state.dtype),
+            self._by_sample(self.residual, state.dtype),
             self._by_sample(self._steps, torch.int64),
             self._by_sample(status, torch.int64),
         )
         return Solution(self._unflatten(state), report)
+
+    def _force_at(self, state: Tensor) -> Tensor:
+        if self.problem.force_of_some is None or self.moving.all():
+            return self.problem.force(state)
+        rows = torch.from_numpy(np.flatnonzero(self.moving)).to(state.device)
+        moved = self.problem.force_of_some(state.index_select(0, rows), rows)
+        return self._unflatten(self.force).index_copy(0, rows, moved)
 
     def _choose_units(self) -> Array:
         """Rescale any group of extreme size, exactly. Returns the sizes in those units."""

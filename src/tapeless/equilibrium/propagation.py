@@ -12,14 +12,19 @@ from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.progress import Problem
 from tapeless.equilibrium.report import Solution, SolveReport
 from tapeless.equilibrium.rules import AdjointRule
-from tapeless.equilibrium.samples import sizes, spread
+from tapeless.equilibrium.samples import probe, sizes, spread
 from tapeless.equilibrium.solvers import Solver
 from tapeless.options import at_least, positive, require_flag, require_magnitude
 
 _STEPS_BETWEEN_ESTIMATES = 10
 # A sample that the model already fits has next to no slope, and its nudge would drown in rounding.
 _LEAST_SLOPE = 0.02
-_ROUNDING_IN_EPSILONS = 1.0
+# Rounding is measured unless the tolerance is this many times what the state's own would cause.
+_CLEAR_OF_ROUNDING = 8
+_PROBE_IN_EPSILONS = 256
+# A small state is probed again until this many numbers tell of its rounding.
+_PROBED_NUMBERS = 32
+_FLOOR_OVER_NOISE = 2
 _HIGHEST_FLOOR = 0.03
 _REPEAT_SPACING = 1 / 128
 
@@ -89,7 +94,7 @@ class Propagation(AdjointRule):
         return Solution(torch.stack(states).mean(0), report)
 
     def _solve(self, point: Point, slope: Slope, solver: Solver, nudge: float) -> Solution:
-        nudges, floor = _nudges_and_floor(point, slope, nudge)
+        nudges, floor = _nudges_and_floor(point, slope, nudge, solver.tolerance(point.state.dtype))
         phases = Phases(point, slope, nudges, self.points, correct=self.correct, track=self.track)
         estimates = _Estimates(phases, self.average_last)
         keeps_estimates = self.keep_steadiest or self.average_last
@@ -111,16 +116,31 @@ class Propagation(AdjointRule):
         return Solution(adjoint, report)
 
 
-def _nudges_and_floor(point: Point, slope: Slope, nudge: float) -> tuple[Tensor, Tensor]:
+def _nudges_and_floor(
+    point: Point, slope: Slope, nudge: float, tol: float
+) -> tuple[Tensor, Tensor]:
     """For each group: its own ``v``, and the residual at which rounding stops its phases."""
     state, steepness = sizes(point.grouped(point.state)), sizes(point.grouped(slope.value))
     unit = math.sqrt(point.grouped(point.state)[:1].numel())
     balance = torch.where(state > 0, state, unit) / steepness
     gains = balance if slope.at is None else (_LEAST_SLOPE * balance).clamp(min=1)
     nudges = nudge * gains.masked_fill(steepness == 0, 1)
-    rounding = _ROUNDING_IN_EPSILONS * torch.finfo(point.state.dtype).eps * state
-    floor = point.force.traits.leak * rounding / (nudges * steepness)
-    return nudges, floor.nan_to_num(0).clamp(max=_HIGHEST_FLOOR)
+    pushes = (nudges * steepness).masked_fill(steepness == 0, math.inf)
+    noise = point.force.traits.leak * torch.finfo(point.state.dtype).eps * state
+    if tol and (_CLEAR_OF_ROUNDING * noise > tol * pushes).any():
+        noise = torch.fmax(noise, _FLOOR_OVER_NOISE * _rounding(point))
+    return nudges, (noise / pushes).nan_to_num(0).clamp(max=_HIGHEST_FLOOR)
+
+
+def _rounding(point: Point) -> Tensor:
+    """Of one call of the force. Over so short a step, a second difference holds nothing else."""
+    state, bends = point.state, []
+    share = _PROBE_IN_EPSILONS * torch.finfo(state.dtype).eps
+    for seed in range(math.ceil(_PROBED_NUMBERS / max(state[:1].numel(), 1))):
+        step = share * state * probe(state, seed)
+        bend = point.force_at(state + 2 * step) - 2 * point.force_at(state + step) + point.value
+        bends.append(point.grouped(bend))
+    return sizes(torch.stack(bends, 1)) / math.sqrt((1 + 2**2 + 1) * len(bends))
 
 
 class _Estimates:

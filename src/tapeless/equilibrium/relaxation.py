@@ -37,19 +37,25 @@ class Relaxation:
         """Under autocast the first steps are in half precision, as far as that can get."""
         x, device = x.detach(), start.device.type
         rough = is_autocasting(device) and start.dtype == torch.float32
-        problem = Problem(
-            functools.partial(self.force.rehearse, x=x),
-            start.detach(),
-            self.force.traits.step,
-            "token" if causal else "sample",
-        )
-        rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps if rough else 0
+
+        def problem(force: Callable[[Tensor, Tensor], Tensor]) -> Problem:
+            # A batch that shrinks rounds differently, which would tell a token about later ones.
+            shrinks = self.force.traits.takes_any_batch and not causal
+            return Problem(
+                lambda z: force(z, x),
+                start.detach(),
+                self.force.traits.step,
+                "token" if causal else "sample",
+                force_of_some=(lambda z, rows: force(z, x[rows])) if shrinks else None,
+            )
+
         with self.force.precisely():
             if rough and self.solver.max_steps >= _ROUGH_SHARE_OF_STEPS:
-                rough_force = functools.partial(self.force.roughly, x=x)
-                solution = _refine(self.solver, problem, rough_force, rough_tol)
+                rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps
+                problems = problem(self.force.roughly), problem(self.force.rehearse)
+                solution = _refine(self.solver, *problems, rough_tol)
             else:
-                solution = self.solver.solve(problem)
+                solution = self.solver.solve(problem(self.force.rehearse))
         self._notify("forward", "equilibrium", "", solution.report, None)
         return solution
 
@@ -120,14 +126,12 @@ class Relaxation:
             require_converged(report, solve, advice, excused)
 
 
-def _refine(
-    solver: Solver, problem: Problem, rough_force: Callable[[Tensor], Tensor], rough_tol: float
-) -> Solution:
+def _refine(solver: Solver, rough: Problem, problem: Problem, rough_tol: float) -> Solution:
     """Share the solver's steps between the rough force and, from where that ends, the true one."""
     rough_steps = solver.max_steps // _ROUGH_SHARE_OF_STEPS
     tol = solver.tolerance(problem.start.dtype)
     first = _limited(solver, rough_steps, tol and max(tol, rough_tol))
-    state, early = first.solve(dataclasses.replace(problem, force=rough_force))
+    state, early = first.solve(rough)
     # Half precision may overflow where float32 does not.
     start = torch.where(state.isfinite(), state, problem.start)
     second = _limited(solver, solver.max_steps - rough_steps, tol)

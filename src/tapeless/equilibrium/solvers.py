@@ -90,7 +90,7 @@ class Anderson(Solver):
     A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
     1e-10 in float64. ``step`` is by default 1, or what a model knows to suit its force. A sample
     that stalls or is thrown back follows the flow for a while, with a shorter step if need be.
-    The solver holds about ``2 * history + 6`` copies of the state, however many steps it takes.
+    The solver holds about ``2 * history + 7`` copies of the state, however many steps it takes.
     """
 
     tol: float | None = None
@@ -112,7 +112,8 @@ class Anderson(Solver):
             if not progress.moving.any():
                 break
             progress.advance(mixer.propose())
-            progress.judge()
+            mixer.judge()
+        del mixer  # Its history need not be held during the last call of the force.
         return progress.finish(rewind=True)
 
 

@@ -122,7 +122,8 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         stock = own and self.block.is_stock()
         closed_form = functools.partial(BlockJacobian, self.block) if stock else None
         step, leak = self.block.plain_step, 1 + self.block.leak
-        traits = Traits(step, leak, independent=stock, jacobian=closed_form)
+        is_eager = self.block._compiled_call_impl is None
+        traits = Traits(step, leak, stock, takes_any_batch=stock and is_eager, jacobian=closed_form)
         return Force(self.force, [self.block if own else self], x.device, traits)
 
     def _score(

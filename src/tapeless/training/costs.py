@@ -31,6 +31,8 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     model, is_plain = trainer.model, False
     steps = {"own": functools.partial(_own_step, trainer)}
     if isinstance(model, EquilibriumTransformer):
+        # Torch's profiler prints a warning on the release of anything older than itself.
+        model.forward_report = model.backward_report = None
         if _storing_fits(trainer, FREE_SOLVER.max_steps):
             steps["plain"] = functools.partial(_unrolled_step, trainer, model)
     elif isinstance(model, ReversibleTransformer) and model.stack.memory != Store():

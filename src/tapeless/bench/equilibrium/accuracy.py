@@ -43,7 +43,7 @@ def section(workload: Workload) -> Section:
         for precision in ("float64", "float32", "bfloat16")
     ]
     title = (
-        "Gradients at the default tolerances on lightly regularised weights, against float64\n"
-        "backpropagation through the converged iteration. bfloat16 is autocast."
+        "Gradients at the default tolerances on lightly regularised weights, against\n"
+        "float64 backpropagation through the converged iteration. bfloat16 is autocast."
     )
     return Section("accuracy", title, cases, "rows")

@@ -1,5 +1,6 @@
 """What each knob of ``compat.equilibrium.ep_step`` costs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,7 @@ def sections(workload: Workload, rounds: int) -> list[Section]:
 
     names = [*KNOBS, _TRACKING, *FREE_PHASES, _COMPILED, _HALF]
     title = (
-        "ep_step, with one knob changed at a time. The shape is width x heads x context.\n"
+        f"ep_step at {workload}, one knob changed at a time.\n"
         "Here and below, times include the penalties, and cosines leave them out."
     )
     batches = [case([STANDARD], batch) for batch in BATCHES]
@@ -64,7 +65,7 @@ def trial(name: str, model: EQBlock, tokens: Tensor, targets: Tensor, exact: Ten
     def accuracy() -> dict[str, float]:
         return {"cosine": compare(gradient(jacreg=0, resreg=0), exact)["cosine"]}
 
-    return Trial(lambda: [gradient()], accuracy, has_memory=False, samples=len(tokens))
+    return Trial(lambda: [gradient()], accuracy, has_memory=False)
 
 
 def _prepare(workload: Workload, batch: int | None) -> Callable[[str], Trial]:
@@ -74,7 +75,8 @@ def _prepare(workload: Workload, batch: int | None) -> Callable[[str], Trial]:
     def make(name: str) -> Trial:
         model = workload.model()
         if name not in FREE_PHASES:
-            return trial(name, model, tokens, targets, exact)
+            made = trial(name, model, tokens, targets, exact)
+            return dataclasses.replace(made, samples=batch or 0)
         x = model.embed(tokens)
         steps = FREE_PHASES[name]
         return Trial(lambda: [relax(model, x, x, steps, _EULER_STEP)], has_memory=False)

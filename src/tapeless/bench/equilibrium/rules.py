@@ -19,10 +19,12 @@ from tapeless.training.settings import ADJOINT_SOLVER
 ITERATIONS = (20, 60, 200)
 
 _BARE, _COMPILED, _HALF = "Implicit, no penalty", "Implicit, compiled", "Implicit, bfloat16"
+_TIGHT = "Implicit, tol 1e-4"
 _RULES: dict[str, GradientRule] = {
     "Propagation": Propagation(solver=ADJOINT_SOLVER),
-    "Propagation, 4 points": Propagation(points=4, solver=ADJOINT_SOLVER),
+    "holomorphic": Propagation(points=4, solver=ADJOINT_SOLVER),
     **dict.fromkeys(("Implicit", _COMPILED, _HALF, _BARE), Implicit(ADJOINT_SOLVER)),
+    _TIGHT: Implicit(),
 }
 _TOLERANCES = (FREE_SOLVER.tolerance(torch.float32), ADJOINT_SOLVER.tolerance(torch.float32))
 
@@ -33,8 +35,8 @@ def speed(workload: Workload, rounds: int) -> Section:
     prepare = functools.partial(_prepare_speed, workload)
     case = Case(workload.parameters(), names, prepare, 0, rounds, turn_seconds=0.3)
     title = (
-        "A training step at the trainer's tolerances. torchdeq has no penalty. The standard knobs\n"
-        "get the correction K in closed form, as our rules do, or from autograd."
+        "A training step at the trainer's tolerances. torchdeq has no penalty.\n"
+        "The standard knobs get K in closed form, as our rules do, or from autograd."
     )
     return Section("rules", title, [case], "rows", baselines=baselines)
 
@@ -69,7 +71,8 @@ def _prepare_speed(workload: Workload) -> Callable[[str], Trial]:
             limits = (_TOLERANCES, FREE_SOLVER.max_steps)
             step = functools.partial(peer.backward, name, model, tokens, targets, *limits)
         elif name in _RULES:
-            model.solver, model.gradient = FREE_SOLVER, _RULES[name]
+            model.solver = Anderson() if name == _TIGHT else FREE_SOLVER
+            model.gradient = _RULES[name]
             step = functools.partial(backward, model, tokens, targets, name == _HALF)
         else:
             return knobs.trial(name, model, tokens, targets, exact)

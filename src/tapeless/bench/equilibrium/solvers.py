@@ -27,7 +27,7 @@ def section(workload: Workload, rounds: int) -> Section:
         return Case(parameters, [OURS, *peer.names(), _EULER], prepare, 0, rounds)
 
     cases = [case(penalty, tol) for penalty in _PENALTIES for tol in RESIDUALS]
-    title = "The free phase until every sample is within a residual, by the penalty of training"
+    title = "The free phase to a residual, on weights trained with either penalty"
     return Section("solvers", title, cases, "rows", speed_ups=True)
 
 

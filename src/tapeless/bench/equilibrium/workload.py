@@ -35,9 +35,11 @@ class Workload:
     def __post_init__(self) -> None:
         self.corpus(self.batch)
 
+    def __str__(self) -> str:
+        return f"width {self.width}, {self.heads} heads, {self.batch} x {self.context} tokens"
+
     def parameters(self, batch: int | None = None) -> Parameters:
-        shape = f"{self.width}x{self.heads}x{self.context}"
-        return {"shape": shape, "batch": batch or self.batch}
+        return vars(self) | {"batch": batch or self.batch}
 
     def settings(self, batch: int, device: str = "cpu") -> Settings:
         options = vars(self) | {"model": "equilibrium", "batch": batch, "device": device}

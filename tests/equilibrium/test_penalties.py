@@ -1,0 +1,97 @@
+"""Each penalty's value and gradient against its formula in plain autograd."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tapeless.equilibrium import Anderson, Hutchinson, Implicit, Residual, SlowestMode
+
+from forces import error, flat_gradient, force_by_definition, pull_by_definition, trained, windows
+
+TOKENS, TARGETS = windows(4)
+
+
+@pytest.fixture(params=["closed form", "autograd"])
+def model(request):
+    model = trained().double()
+    if request.param == "autograd":
+        model.block.register_forward_hook(lambda *_: None)
+    return model
+
+
+def flow(model, steps, step):
+    with torch.no_grad():
+        z = x = model.embed(TOKENS)
+        for _ in range(steps):
+            z = z + step * force_by_definition(model, z, x)
+    return z.requires_grad_()
+
+
+def assert_same(model, found, expected):
+    assert expected > 0
+    assert_close(found, expected, rtol=1e-6, atol=0)
+    assert error(*(flat_gradient(each, model.parameters()) for each in (found, expected))) < 1e-6
+
+
+def test_hutchinson(model):
+    model.penalties = [Hutchinson(0.3)]
+    z = flow(model, 300, 0.3)
+    torch.manual_seed(1)
+    probe = torch.randn_like(z)
+    (pulled,) = torch.autograd.grad(pull_by_definition(model, z), z, probe, create_graph=True)
+    torch.manual_seed(1)
+    assert_same(model, model(TOKENS, TARGETS).penalty, 0.3 * pulled.square().mean())
+
+
+def test_residual(model):
+    model.penalties = [Residual(2.0, steps=5, step=0.2)]
+    force = force_by_definition(model, flow(model, 5, 0.2), model.embed(TOKENS))
+    assert_same(model, model(TOKENS, TARGETS).penalty, 2 * force.square().mean())
+
+
+@pytest.mark.parametrize("slow_samples", [2, 4])
+def test_slowest_mode(model, slow_samples):
+    # After one step from zero the adjoint, and so its residual, is known.
+    model.gradient, model.on_failure = Implicit(Anderson(max_steps=1, step=1e-3)), "status"
+    z = flow(model, 300, 0.3)
+    force = force_by_definition(model, z, 0)
+    loss = torch.nn.functional.cross_entropy(model.head(z).transpose(1, 2), TARGETS)
+    (image,) = torch.autograd.grad(loss, z)
+    stepped = image + 1e-3 * torch.autograd.grad(force, z, image, retain_graph=True)[0]
+    # A solver returns its best state, which may be its start.
+    is_better = stepped.norm(dim=(1, 2), keepdim=True) <= image.norm(dim=(1, 2), keepdim=True)
+    image = torch.where(is_better, stepped, image)
+    for _ in range(4):
+        mode = (image / image.norm(dim=(1, 2), keepdim=True)).detach()
+        image = mode + 0.4 * torch.autograd.grad(force, z, mode, create_graph=True)[0]
+    sizes = image.norm(dim=(1, 2))
+    limit = sizes.sort().values[-slow_samples].item() - 1e-3
+    model.penalties = [SlowestMode(limit=limit)]
+    expected = 2 * (sizes - limit).relu().square().mean()
+    assert_same(model, model(TOKENS, TARGETS).penalty, expected)
+
+
+def test_a_penalty_that_is_not_at_work_is_zero_and_has_a_backward():
+    for penalties in ((), [SlowestMode(limit=100)], [Hutchinson(0)]):
+        penalty = trained(penalties=penalties)(TOKENS, TARGETS).penalty
+        penalty.backward()
+        assert penalty == 0
+
+
+def test_the_slowest_mode_penalty_shortens_the_solve():
+    model = trained(penalties=[SlowestMode(limit=0.3)], solver=Anderson(tol=1e-3))
+    optimizer, steps = torch.optim.Adam(model.parameters(), lr=0.01), []
+    for _ in range(20):
+        model(TOKENS, TARGETS).penalty.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(model.forward_report.steps.sum())
+    assert steps[-1] < 0.7 * steps[0]
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: Hutchinson(-1), lambda: SlowestMode(limit=-1), lambda: Residual(steps=0)]
+)
+def test_bad_options_are_refused(build):
+    with pytest.raises(ValueError, match="must be"):
+        build()

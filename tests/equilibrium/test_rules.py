@@ -1,0 +1,245 @@
+"""Each gradient rule against float64 backpropagation through the converged iteration."""
+
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from tapeless import ConvergenceError, TapelessError
+from tapeless.equilibrium import Anderson, Euler, Implicit, Propagation, Status, Unroll
+from tapeless.nn import Equilibrium
+
+from forces import FEATURES, Tanh, error, flat_gradient, inputs, settled
+from helpers import loss_of
+
+BOUNDS = {
+    Implicit(): 1e-8,
+    Implicit(Euler(0.5)): 1e-8,
+    Unroll(Euler(0.7)): 1e-8,
+    Propagation(points=1): 1e-2,
+    Propagation(): 1e-5,
+    Propagation(track=True): 1e-5,
+    Propagation(points=3): 1e-7,
+    Propagation(points=4, track=True): 1e-8,
+    Propagation(repeats=2): 1e-5,
+}
+ADJOINT_RULES = [Implicit(), Propagation()]
+
+
+def error_of(rule, force, x, loss=loss_of):
+    leaves = [x, *force.parameters()]
+    found = flat_gradient(loss(Equilibrium(force, gradient=rule)(x)), leaves)
+    return error(found, flat_gradient(loss(settled(force, x)), leaves))
+
+
+@pytest.mark.parametrize("rule", BOUNDS)
+def test_weights_and_input_get_their_gradients(rule, backend):
+    assert error_of(rule, Tanh().double(), inputs()) < BOUNDS[rule]
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**20),
+    rows=st.integers(1, 4),
+    exponent=st.integers(-30, 30),
+    rule=st.sampled_from(ADJOINT_RULES),
+)
+def test_the_scale_of_the_loss_does_not_matter(seed, rows, exponent, rule):
+    torch.manual_seed(seed)
+    force, x = Tanh().double(), inputs(rows)
+    assert error_of(rule, force, x, lambda z: 10.0**exponent * loss_of(z)) < 1e-4
+
+
+@pytest.mark.parametrize("points", [1, 2, 3, 4])
+def test_the_bias_is_of_the_order_of_the_points(points):
+    force, x = Tanh().double(), inputs()
+    errors = [error_of(Propagation(nudge, points=points), force, x) for nudge in (0.1, 0.05)]
+    assert math.log2(errors[0] / errors[1]) == pytest.approx(points, abs=0.2)
+
+
+def test_the_correction_is_needed_exactly_where_the_jacobian_is_asymmetric():
+    class Energy(Tanh):
+        def forward(self, z, x):
+            return x + 0.5 * (z @ self.weight).tanh() @ self.weight.T - z
+
+    plain = Propagation(correct=False)
+    assert error_of(plain, Tanh().double(), inputs()) > 0.05
+    assert error_of(plain, Energy().double(), inputs()) < 1e-5
+
+
+@pytest.mark.parametrize("rule", [Implicit(), Propagation(), Unroll(Euler(0.7))])
+def test_a_start_at_the_root_still_gets_its_gradient(rule):
+    force, x = Tanh().double(), inputs()
+    expected = settled(force, x)
+    z = Equilibrium(force, gradient=rule)(x, expected.detach())
+    assert error(flat_gradient(loss_of(z), [x]), flat_gradient(loss_of(expected), [x])) < 1e-5
+
+
+@pytest.mark.parametrize("rule", ADJOINT_RULES)
+def test_a_sample_without_slope_or_with_a_tiny_one_is_right(rule):
+    force, x = Tanh(), inputs(3, torch.float32)
+    weights = torch.tensor([1, 1e-20, 0])[:, None]
+    (found,) = torch.autograd.grad((Equilibrium(force, gradient=rule)(x) * weights).sum(), x)
+    wide = x.detach().double().requires_grad_()
+    (expected,) = torch.autograd.grad((settled(force.double(), wide) * weights).sum(), wide)
+    assert max(error(found[row].double(), expected[row]) for row in (0, 1)) < 1e-3
+    assert not found[2].any()
+
+
+@pytest.mark.parametrize("rule", [*ADJOINT_RULES, Unroll(Euler(0.7))])
+def test_a_nan_sample_stays_out_of_the_gradients(rule):
+    force, x = Tanh().double(), inputs()
+    spoiled = torch.cat([x, torch.full((1, FEATURES), math.nan)])
+    z = Equilibrium(force, gradient=rule, on_failure="status")(spoiled)
+    leaves = [x, *force.parameters()]
+    expected = flat_gradient(settled(force, x).square().sum(), leaves)
+    assert error(flat_gradient(z.square().sum(), leaves), expected) < 1e-5
+
+
+@pytest.mark.parametrize("rule", ADJOINT_RULES)
+def test_an_overflow_reaches_the_gradients_for_a_loss_scaler(rule):
+    force = Tanh()
+    (Equilibrium(force, gradient=rule)(inputs(2, torch.float32)).sum() * math.inf).backward()
+    assert not force.weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("rule", ADJOINT_RULES)
+def test_samples_that_pull_on_each_other(rule):
+    class Centred(nn.Module):
+        def forward(self, x):
+            return x - 0.7 * x.mean(0)
+
+    scales = torch.tensor([1, 1e3, 0, 1e-2])[:, None]
+    assert error_of(rule, Tanh(Centred()).double(), inputs(), lambda z: loss_of(z * 1)) < 1e-5
+    assert error_of(rule, Tanh(Centred()).double(), inputs(), lambda z: (z * scales).sum()) < 1e-5
+
+
+@pytest.mark.parametrize("rule", [*ADJOINT_RULES, Unroll(Euler(0.7))])
+def test_dropout_keeps_one_mask_and_batch_norm_updates_once(rule):
+    norm = nn.BatchNorm1d(FEATURES)
+    nn.init.constant_(norm.weight, 0.2)
+    force, x = Tanh(norm, nn.Dropout(0.3)).double(), inputs(16)
+    twin = copy.deepcopy(force)
+
+    def same_mask(z, x):
+        torch.manual_seed(1)
+        return twin(z, x)
+
+    expected = flat_gradient(loss_of(settled(same_mask, x)), [x, *twin.parameters()])
+    next_number = torch.rand(())
+    torch.manual_seed(1)
+    z = Equilibrium(force, gradient=rule)(x)
+    assert error(flat_gradient(loss_of(z), [x, *force.parameters()]), expected) < 1e-5
+    assert norm.num_batches_tracked == 1
+    assert torch.rand(()) == next_number
+
+
+def test_unroll_has_second_derivatives_and_the_others_say_so():
+    force, x = Tanh().double(), inputs()
+
+    def curvature(solve):
+        (slope,) = torch.autograd.grad(loss_of(solve(x)), x, create_graph=True)
+        return flat_gradient(slope.square().sum(), [x, *force.parameters()])
+
+    expected = curvature(lambda x: settled(force, x))
+    assert error(curvature(Equilibrium(force, gradient=Unroll(Euler(0.7)))), expected) < 1e-7
+    for rule in ADJOINT_RULES:
+        with pytest.raises(TapelessError, match=r"create_graph.*Unroll"):
+            curvature(Equilibrium(force, gradient=rule))
+
+
+def test_a_complex_state_by_implicit_gradients():
+    force = Tanh(gain=0.3).double()
+    x = (0.2 * inputs(dtype=torch.complex128)).detach().requires_grad_()
+    found, expected = (
+        torch.autograd.grad(loss_of(torch.view_as_real(z)), [x, force.weight])
+        for z in (Equilibrium(force)(x), settled(force, x))
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("kind", [Implicit, Propagation, Unroll])
+def test_an_unconverged_gradient_raises_or_is_reported(kind):
+    layer = Equilibrium(Tanh().double(), gradient=kind(solver=Euler(max_steps=2)))
+    with pytest.raises(ConvergenceError, match="ran out of steps"):
+        layer(inputs()).sum().backward()
+    layer.on_failure = "status"
+    layer(inputs()).sum().backward()
+    assert layer.forward_report.converged.all()
+    assert layer.backward_report.status.tolist() == [Status.MAX_STEPS] * 4
+
+
+@pytest.mark.parametrize("points", [1, 2, 4])
+def test_phases_converge_at_the_rounding_floor_of_a_noisy_force(points):
+    class Offset(Tanh):
+        def forward(self, z, x):
+            return (super().forward(z, x) + 100) - 100
+
+    force, x = Offset(), inputs(32, torch.float32)
+    layer = Equilibrium(force, gradient=Propagation(points=points))
+    found = flat_gradient(layer(x).sum(), [x])
+    assert layer.backward_report.residual.max() > 2e-4
+    assert error(found, flat_gradient(Equilibrium(force)(x).sum(), [x])) < 1e-2
+
+
+def test_a_nudge_lost_in_rounding_is_no_silent_zero():
+    layer = Equilibrium(Tanh(), gradient=Propagation(1e-9))
+    with pytest.raises(ConvergenceError, match="lost in rounding"):
+        layer(inputs(dtype=torch.float32)).sum().backward()
+
+
+def test_a_rule_uses_the_layers_solver_unless_given_its_own():
+    layer = Equilibrium(Tanh().double(), solver=Euler(0.5, min_steps=300))
+    for rule, is_long in ((Implicit(), True), (Implicit(Anderson()), False)):
+        layer.gradient = rule
+        layer(inputs()).sum().backward()
+        assert bool(layer.backward_report.steps.max() >= 300) is is_long
+
+
+@pytest.mark.parametrize(
+    ("force", "kind", "message"),
+    [
+        (lambda z, x: x + 0.3 * z.relu() - z, TypeError, "complex states, but that failed"),
+        (lambda z, x: x + 0.3 * z.abs() - z, TapelessError, "not holomorphic"),
+        (lambda z, x: x - z.real, TypeError, "complex states"),
+    ],
+)
+def test_a_force_that_cannot_take_complex_states_is_refused(force, kind, message):
+    with pytest.raises(kind, match=rf"{message}.*points=2"):
+        Equilibrium(force, gradient=Propagation(points=4))(inputs()).sum().backward()
+
+
+def test_a_backward_that_is_not_differentiable_is_refused():
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            return 0.5 * z.roll(1, 1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 0.5 * gradient.detach().roll(-1, 1)
+
+    layer = Equilibrium(lambda z, x: x + Opaque.apply(z) - z, gradient=Propagation())
+    with pytest.raises(TapelessError, match=r"double backward.*Implicit"):
+        layer(inputs()).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "message"),
+    [
+        (lambda: Propagation(0), ValueError, "nudge"),
+        (lambda: Propagation(points=0), ValueError, "points"),
+        (lambda: Propagation(track=1), TypeError, "track"),
+        (lambda: Implicit("euler"), TypeError, "solver"),
+        (lambda: Unroll(Anderson()), TypeError, "must be an Euler"),
+        (lambda: Equilibrium(Tanh(), gradient="implicit"), TypeError, r"Implicit\(\)"),
+    ],
+)
+def test_bad_options_are_refused(build, kind, message):
+    with pytest.raises(kind, match=message):
+        build()
