@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import nn
+
 from tapeless.equilibrium import Anderson
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 from tapeless.models.language import LanguageModel
@@ -11,6 +13,8 @@ from tapeless.training.settings import GRADIENTS, STRATEGIES, VOCABULARY, Settin
 
 # A batch's own noise is far above what this leaves.
 FREE_SOLVER = Anderson(tol=1e-3, max_steps=100)
+# Training would take hundreds of steps to raise it this far.
+_SHARPNESS = 2.0
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,11 @@ def _reversible(settings: Settings) -> LanguageModel:
 
 def _equilibrium(settings: Settings) -> LanguageModel:
     gradient = GRADIENTS[settings.gradient]
-    return EquilibriumTransformer(
+    model = EquilibriumTransformer(
         *_sizes(settings), solver=FREE_SOLVER, gradient=gradient, on_failure="status"
     )
+    nn.init.constant_(model.block.sharpness, _SHARPNESS)
+    return model
 
 
 def _ordinary(settings: Settings) -> LanguageModel:

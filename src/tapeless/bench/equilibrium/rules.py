@@ -49,7 +49,7 @@ def memory(workload: Workload) -> Section:
         )
         for count in ITERATIONS
     ]
-    title = "Peak memory of a step, with every solve held to a number of iterations"
+    title = "Peak memory of a step without penalty, every solve held to these iterations"
     return Section("memory", title, cases, "columns", {"": Plot("peak_bytes", "iterations")})
 
 
@@ -99,6 +99,7 @@ def _prepare_memory(workload: Workload, iterations: int) -> Callable[[str], Tria
     def make(name: str) -> Trial:
         model = workload.model()
         model.solver, model.on_failure = Anderson(tol=0, max_steps=iterations), "status"
+        model.penalties = ()
         if name in rules:
             model.gradient = rules[name]
             step = functools.partial(backward, model, tokens, targets)
