@@ -34,7 +34,7 @@ def test_links_lead_to_files(page):
 
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    packages = ("nn", "models", "ops", "transforms")
+    packages = ("nn", "equilibrium", "models", "ops", "transforms")
     names = [name for name in tapeless.__all__ if name not in packages]
     names += [f"{each}.{name}" for each in packages for name in getattr(tapeless, each).__all__]
     assert [name for name in names if f"`{name}" not in reference] == []

@@ -145,7 +145,7 @@ def steps_of(mixer, problem, history, count):
 
 @pytest.mark.parametrize("grouping", ["sample", "token", "batch"])
 @pytest.mark.parametrize(("features", "history"), [(1, 1), (7, 5), (35, 3), (4100, 5)])
-def test_the_native_step_matches_its_reference_in_properties_and_safeguards(
+def test_the_native_step_matches_numpys_through_every_safeguard(
     kernel, grouping, features, history
 ):
     if kernel == "reference":

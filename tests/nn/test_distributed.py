@@ -20,10 +20,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from tapeless.models import ReversibleTransformer
-from tapeless.nn import FoldChain, ReversibleSequence
+from tapeless import TapelessError
+from tapeless.equilibrium import Implicit, Propagation, Residual
+from tapeless.models import EquilibriumTransformer, ReversibleTransformer
+from tapeless.nn import Equilibrium, FoldChain, ReversibleSequence
 
 from blends import LAYERS, layer_by_definition, randomised
+from forces import Tanh, inputs, settled
 from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
 from polygons import SWEEP, by_definition, regular
 
@@ -149,7 +152,48 @@ def folds(wrap):
     assert_close(getattr(layer.theta.grad, "full_tensor", lambda: layer.theta.grad)(), theta.grad)
 
 
+def equilibrium_transformer(wrap, rule):
+    penalties = [Residual(steps=3)]
+    model = EquilibriumTransformer(11, 8, 2, 4, gradient=rule, penalties=penalties).double()
+    whole, tokens = copy.deepcopy(model), torch.randint(11, (4, 4))
+    wrapped = wrap(model)
+    for _ in range(2):
+        for each, batch in ((wrapped, tokens.chunk(RANKS)[dist.get_rank()]), (whole, tokens)):
+            output = each(batch, batch)
+            (output.loss + output.penalty).backward()
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_close(
+            getattr(ours.grad, "full_tensor", lambda ours=ours: ours.grad)(), expected.grad
+        )
+
+
+def equilibrium_layer(wrap):
+    force, x = Tanh().double(), inputs().detach()
+    twin = copy.deepcopy(force)
+    wrap(Equilibrium(force))(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+    settled(twin, x).square().mean().backward()
+    found = force.weight.grad
+    assert_close(getattr(found, "full_tensor", lambda: found)(), twin.weight.grad)
+
+
+def wrapped_forces_are_refused():
+    for force in (ddp()(Tanh()), fsdp(lambda model: [])(Tanh()), Tanh(nn.SyncBatchNorm(6))):
+        with pytest.raises(TapelessError, match="Wrap the equilibrium layer as a whole"):
+            Equilibrium(force)(inputs(dtype=torch.float32))
+    with pytest.raises(TapelessError, match="FSDPBlock"):
+        equilibrium_transformer(fsdp(lambda model: [model.block]), Implicit())
+
+
 CASES = {
+    "wrapped forces are refused": wrapped_forces_are_refused,
+    "equilibrium transformer under ddp": lambda: equilibrium_transformer(ddp(), Propagation()),
+    "equilibrium transformer under fsdp": lambda: equilibrium_transformer(
+        fsdp(lambda model: [], reshard_after_forward=True), Implicit()
+    ),
+    "equilibrium layer under ddp": lambda: equilibrium_layer(ddp()),
+    "equilibrium layer under fsdp": lambda: equilibrium_layer(
+        fsdp(lambda model: [], reshard_after_forward=True)
+    ),
     "folds under ddp": lambda: folds(ddp()),
     "folds under fsdp": lambda: folds(fsdp(lambda model: [])),
     "time-dependent layers under fsdp": time_dependent_layers_under_fsdp,

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
+from tapeless.checking import equilibria
 from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error, tensors_in
 from tapeless.checking.preserving import preserving
 from tapeless.checking.switching import replaying_folds, switched
-from tapeless.errors import ReplayError
+from tapeless.errors import ConvergenceError, ReplayError
 from tapeless.replay.audit import UnreplayedInvert, WatchedInvert
 from tapeless.strategies import Store, Strategy
 
@@ -57,7 +58,8 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     Gradients are taken for every parameter and argument that requires one. The module runs
     three or four times from the same random state, mostly with all activations stored, so use a
     small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random
-    state are left as they were.
+    state are left as they were. Equilibrium layers are compared with ``Implicit()`` at the default
+    tolerance, and raise ``ConvergenceError`` if that does not converge.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"check needs a torch.nn.Module, but got a {type(module).__name__}.")
@@ -71,7 +73,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     problem: str | None
     try:
         replayed = _run(module, args, kwargs, watched)
-    except ReplayError as error:
+    except (ConvergenceError, ReplayError) as error:
         gradient_error, problem = math.inf, str(error)
     else:
         gradient_error = relative_error(replayed.gradients, stored.gradients)
@@ -86,6 +88,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
             slack += _NOISE_MARGIN * min(noise, _LARGEST_NOISE)
             problem = _wrong_gradient(replayed, expected, slack)
         problem = problem or _wrong_state(replayed, expected)
+        problem = problem or equilibria.wrong_gradient(module, gradient_error)
     if problem is None and watched.largest_error:
         problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
     return CheckResult(
@@ -129,6 +132,7 @@ def _run(
         preserving(module, (args, kwargs)) as is_unchanged,
         switched(module, strategy, stores_folds=not isinstance(strategy, WatchedInvert)),
     ):
+        equilibria.prepare(module, exact=isinstance(strategy, Store))
         args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
         found = gradients(module(*args, **kwargs), list(inputs.values()))
         tensors = (*module.named_parameters(), *module.named_buffers())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.equilibrium import Anderson, Implicit, SlowestMode, Status
+from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
 from tapeless.equilibrium.penalties import Penalty, require_penalties
 from tapeless.equilibrium.rules import GradientRule
@@ -118,6 +119,7 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         return logits
 
     def _force(self, x: Tensor) -> Force:
+        refuse_collectives(self.block)
         own = getattr(self.force, "__func__", None) is EquilibriumTransformer.force
         stock = own and self.block.is_stock()
         closed_form = functools.partial(BlockJacobian, self.block) if stock else None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tapeless.equilibrium import Anderson, Implicit, SolveReport
+from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
 from tapeless.equilibrium.relaxation import Relaxation
 from tapeless.equilibrium.rules import GradientRule, require_rule
@@ -100,6 +101,8 @@ class Equilibrium(Relaxing):
         require_dense("input", x)
         self._refuse_tracing(x)
         start = _valid_start(torch.zeros_like(x) if start is None else start)
+        if isinstance(self.force, nn.Module):
+            refuse_collectives(self.force)
         owner = getattr(self.force, "__self__", self.force)
         modules = [owner] if isinstance(owner, nn.Module) else []
         if is_autocasting(x.device.type) and not _has_half_weights(modules):

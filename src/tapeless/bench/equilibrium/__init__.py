@@ -6,9 +6,11 @@ from tapeless.bench.schema import Section
 
 __all__ = ["Workload", "missing_peers", "sections"]
 
+ROUNDS = 5
+
 
 def sections(full: bool, workload: Workload = Workload()) -> list[Section]:
-    rounds = 15 if full else 5
+    rounds = 3 * ROUNDS if full else ROUNDS
     return [
         *knobs.sections(workload, rounds),
         rules.speed(workload, rounds),

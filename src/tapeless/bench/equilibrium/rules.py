@@ -17,6 +17,7 @@ from tapeless.training.recipes import FREE_SOLVER
 from tapeless.training.settings import ADJOINT_SOLVER
 
 ITERATIONS = (20, 60, 200)
+TURN_SECONDS = 0.3
 
 _BARE, _COMPILED, _HALF = "Implicit, no penalty", "Implicit, compiled", "Implicit, bfloat16"
 _TIGHT = "Implicit, tol 1e-4"
@@ -33,7 +34,7 @@ def speed(workload: Workload, rounds: int) -> Section:
     baselines = [knobs.STANDARD, knobs.BY_AUTOGRAD]
     names = [*baselines, *_RULES, *peer.names()]
     prepare = functools.partial(_prepare_speed, workload)
-    case = Case(workload.parameters(), names, prepare, 0, rounds, turn_seconds=0.3)
+    case = Case(workload.parameters(), names, prepare, 0, rounds, turn_seconds=TURN_SECONDS)
     title = (
         "A training step at the trainer's tolerances. torchdeq has no penalty.\n"
         "The standard knobs get K in closed form, as our rules do, or from autograd."
