@@ -118,6 +118,10 @@ class Group {
 
   void propose(Fit& fit) {
     const bool was_moving = call_.moving[index_];
+    if (call_.size[index_] > 2 * call_.expected[index_]) {
+      call_.step[index_] = call_.earlier_step[index_];
+      call_.age[index_] = 0;
+    }
     const bool setback = safeguard(remember());
     fit.add(gram_, overlaps_, used_);
     const bool extrapolates = call_.age[index_]++ >= call_.plain_steps;
@@ -181,8 +185,7 @@ class Group {
   // Takes the plain step, and adds it to the history. Returns how far the force has changed.
   double remember() {
     const int64_t slot = call_.slot, length = call_.length, age = call_.age[index_];
-    const Vector step =
-        broadcast<Vector>(call_.step[index_] * (age < 0 ? call_.fallback_share : 1));
+    const Vector step = broadcast<Vector>(call_.step[index_]);
     const Element* const state = row(call_.state, index_);
     Element *const force = force_, *const last_force = last_force_, *const target = target_;
     Element *const new_turn = turn(slot), *const new_move = move(slot);
@@ -213,20 +216,34 @@ class Group {
   // Returns whether the group is sent back to its best state.
   bool safeguard(double change) {
     int64_t &age = call_.age[index_], &idle = call_.idle[index_];
+    double &step = call_.step[index_], &best_size = call_.best_size[index_];
     const bool moving = call_.moving[index_];
     const double size = call_.size[index_];
-    idle = call_.at_best[index_] || age < call_.plain_steps ? 0 : idle + 1;
-    const bool setback = moving && !(size <= call_.setback * call_.best_size[index_]);
+    ++idle;
+    if (size <= call_.progress * call_.mark[index_] || age < call_.plain_steps) {
+      idle = 0;
+      call_.mark[index_] = size;
+    }
+    const bool setback = moving && !(size <= call_.setback * best_size);
     const bool stalled = age > call_.plain_steps && change < call_.stalled_turn * size;
     const bool lost = idle >= call_.patience;
+    call_.expected[index_] = setback ? best_size : __builtin_inf();
+    call_.earlier_step[index_] = step;
+    if (setback || !moving) {
+      best_size = __builtin_inf();
+    } else if (age < 0 && !call_.at_best[index_] && change < call_.smooth_turn * size &&
+               size < call_.first_size[index_]) {
+      best_size = 2 * size;
+    }
     if (setback || stalled || lost || !moving) {
       std::memset(used_, 0, call_.length);
       const bool too_long = setback && age <= call_.plain_steps;
-      if (too_long && (call_.step[index_] /= 4) < call_.shortest_step) {
+      if (too_long && (step /= 4) < call_.shortest_step) {
         call_.dead[index_] = true;
         call_.moving[index_] = false;
       }
-      age = too_long ? -1 : lost || setback ? -call_.fallback_steps : 0;
+      age = too_long ? -1 : lost || setback ? -call_.fallback[index_] : 0;
+      call_.fallback[index_] *= lost ? 2 : 1;
     }
     return setback;
   }

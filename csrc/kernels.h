@@ -161,11 +161,11 @@ struct AndersonCall {
   int64_t scratch_step;
   int64_t plain_steps;
   int64_t patience;
-  int64_t fallback_steps;
-  double fallback_share;
+  double progress;
   double ridge;
   double setback;
   double stalled_turn;
+  double smooth_turn;
   double shortest_step;
   // For each group, rows of features: its last force, its last target, its turns and its moves.
   void* history;
@@ -173,6 +173,10 @@ struct AndersonCall {
   void* best_state;
   // What each group keeps from step to step.
   double* step;
+  double* earlier_step;
+  double* expected;
+  double* mark;
+  int64_t* fallback;
   int64_t* age;
   int64_t* idle;
   double* gram;
@@ -181,6 +185,7 @@ struct AndersonCall {
   double* scratch;
   // The arrays of equilibrium/progress.py.
   const double* tol;
+  const double* first_size;
   const double* least_scale;
   const double* most_scale;
   double* size;

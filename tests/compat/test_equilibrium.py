@@ -201,12 +201,30 @@ def test_it_adds_to_grad_and_skips_frozen_weights(blk):
 
 @pytest.mark.parametrize(
     ("knobs", "message"),
-    [({"eps": 3.0}, "free phase diverged.*Lower eps"), ({"hr": 1e3}, "nudged phases diverged")],
+    [
+        ({"eps": 3.0}, "free phase diverged.*Lower eps"),
+        ({"hr": 1e3}, "nudged phases diverged"),
+        ({"T1": 0, "eps": 1.5, "t2sel": 20}, "nudged phases diverged"),
+    ],
 )
 def test_divergence_raises_and_leaves_the_gradients(blk, knobs, message):
     with pytest.raises(ConvergenceError, match=message):
         ep_step(blk, IDX, Y, **BARE | {"holo": 4} | knobs)
     assert all(weight.grad is None for weight in blk.parameters())
+
+
+def test_a_nan_in_the_head_raises(blk):
+    blk.output.weight.data[0, 0] = math.nan
+    with pytest.raises(ConvergenceError, match="nudged phases"):
+        ep_step(blk, IDX, Y, **BARE | {"t2sel": 20})
+
+
+def test_the_head_can_be_trained_alone(blk):
+    expected = added(blk, **BARE)[-256:]
+    blk.zero_grad()
+    blk.requires_grad_(False).output.requires_grad_()
+    ep_step(blk, IDX, Y, **BARE | {"resreg": 0.2, "jacreg": 0.1})
+    assert_close(blk.output.bias.grad, expected)
 
 
 def test_relax_takes_euler_steps_without_a_graph_through_cstep_if_set(blk):

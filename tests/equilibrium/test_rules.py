@@ -187,6 +187,60 @@ def test_phases_converge_at_the_rounding_floor_of_a_noisy_force(points):
     assert error(found, flat_gradient(Equilibrium(force)(x).sum(), [x])) < 1e-2
 
 
+@pytest.mark.parametrize("size", [0, 1e-8, 1e-6, 1e-5, 1e-3])
+def test_a_root_near_zero_is_nudged_far_enough(size):
+    x = torch.full((1, 8), float(size), requires_grad=True)
+    layer = Equilibrium(
+        lambda z, x: torch.sigmoid(3 * z + x) - 0.5 - z + x,
+        solver=Anderson(tol=0.05),
+        gradient=Propagation(solver=Anderson()),
+    )
+    layer(x).sum().backward()
+    assert_close(x.grad, torch.full_like(x, 5), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e4])
+def test_the_scale_of_the_force_does_not_change_the_nudge(scale):
+    class Scaled(Tanh):
+        def forward(self, z, x):
+            return scale * super().forward(z, x)
+
+    force, x = Scaled().double(), inputs()
+    found = Equilibrium(force, gradient=Propagation(), solver=Anderson(step=1 / scale))(x)
+    expected = settled(force, x, step=1 / scale)
+    assert error(*(flat_gradient(loss_of(z), [x]) for z in (found, expected))) < 1e-5
+
+
+def test_phases_that_settle_on_a_wrong_gradient_are_refused():
+    # At the root the ripple is as steep as the rest, but any nudge passes over it.
+    layer = Equilibrium(
+        lambda z, x: x - z - 1e-9 * (1e9 * (z - x.detach())).tanh(), gradient=Propagation()
+    )
+    x = inputs()
+    with pytest.raises(ConvergenceError, match="settled on a wrong gradient"):
+        layer(x, x).sum().backward()
+    assert (layer.backward_report.status == Status.BIASED).all()
+
+
+@pytest.mark.parametrize("points", [3, 4])
+def test_the_holomorphic_rule_with_a_sample_without_slope(points):
+    force, x = Tanh().double(), inputs()
+    assert error_of(Propagation(points=points), force, x, lambda z: loss_of(z[0])) < 1e-6
+
+
+@pytest.mark.parametrize("rule", ADJOINT_RULES)
+def test_a_lost_sample_with_a_nan_keyword_and_an_input_that_all_share(rule):
+    def force(z, matrix, shift):
+        return torch.tanh(z @ matrix + shift) - z
+
+    matrix = (0.2 * torch.randn(4, 4, dtype=torch.float64)).requires_grad_()
+    shift = torch.randn(4, 4, dtype=torch.float64)
+    shift[3] = math.nan
+    z = Equilibrium(force, gradient=rule, on_failure="status")(matrix, shift=shift)
+    exact = settled(lambda z, x: force(z, matrix, x), shift[:3])
+    assert error(*(flat_gradient(loss_of(each), [matrix]) for each in (z[:3], exact))) < 1e-5
+
+
 def test_a_nudge_lost_in_rounding_is_no_silent_zero():
     layer = Equilibrium(Tanh(), gradient=Propagation(1e-9))
     with pytest.raises(ConvergenceError, match="lost in rounding"):

@@ -132,6 +132,36 @@ def test_anderson_solves_any_contraction(seed, rows, history):
     assert (force(z, x).norm(dim=1) <= 1e-10 * z.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("solver", SOLVERS, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("rate", [0.5, 0.9])
+@pytest.mark.parametrize("rest", [0, 1e-12, 1])
+def test_rows_that_pull_on_each_other(solver, rate, rest, backend):
+    x = torch.randn(8, 4, dtype=torch.float64)
+    x[1:] *= rest
+    z = Equilibrium(lambda z, x: x + rate * z.roll(1, 0) - z, solver=solver)(x)
+    identity = torch.eye(8, dtype=torch.float64)
+    assert_close(z, torch.linalg.solve(identity - rate * identity.roll(1, 0), x))
+
+
+def test_a_token_that_earlier_ones_push_off_its_root_keeps_its_step(backend):
+    x = torch.zeros(1, 20, 1, dtype=torch.float64)
+    x[0, 0] = 1
+
+    def force(z):
+        return x + 1e-3 + torch.cat([0 * z[:, :1], z[:, :-1]], 1) - z
+
+    state, report = Anderson().solve(Problem(force, torch.zeros_like(x), grouping="token"))
+    assert report.steps < 100
+    assert_close(state, (x + 1e-3).cumsum(1))
+
+
+@pytest.mark.parametrize("gap", [1e-2, 3e-3])
+def test_anderson_climbs_out_of_a_dip_that_holds_no_root(gap, backend):
+    layer = Equilibrium(lambda z, x: (z.square() + gap) * (1 - z) / (1 + z.square()))
+    start = torch.tensor([[-3.0], [-1.0], [-0.5]], dtype=torch.float64)
+    assert_close(layer(start, start), torch.ones_like(start))
+
+
 def steps_of(mixer, problem, history, count):
     with np.errstate(all="ignore"):
         progress = Progress(problem, 1e-5)

@@ -110,6 +110,11 @@ def test_the_rule_without_its_correction_fails(points):
     assert cosine(gradient(model), exact_gradient()) < 0.97
 
 
+def test_a_nudge_far_too_large_is_refused():
+    with pytest.raises(ConvergenceError, match="nudged phases"):
+        gradient(trained(gradient=Propagation(100.0, solver=Anderson(max_steps=60))))
+
+
 def test_more_points_lessen_the_bias():
     rules = [{"points": 1}, {}, {"points": 4}]
     errors = [

@@ -170,7 +170,8 @@ def equilibrium_transformer(wrap, rule):
 def equilibrium_layer(wrap):
     force, x = Tanh().double(), inputs().detach()
     twin = copy.deepcopy(force)
-    wrap(Equilibrium(force))(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+    model = wrap(Equilibrium(force))
+    model(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
     settled(twin, x).square().mean().backward()
     found = force.weight.grad
     assert_close(getattr(found, "full_tensor", lambda: found)(), twin.weight.grad)

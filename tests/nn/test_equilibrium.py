@@ -1,6 +1,7 @@
 """The equilibrium layer behaves like any other."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -127,6 +128,36 @@ def test_compiled(whole, rule):
 
     loss = torch.compile(loss, backend="aot_eager") if whole else loss
     assert error(flat_gradient(loss(x), [x, force.weight]), expected) < 1e-5
+
+
+def test_a_compiled_force_that_draws_other_masks_than_eager(rule):
+    def shifting_the_generator(graph, _):
+        return lambda *arguments: (torch.rand(5), graph(*arguments))[1]
+
+    force, x = Tanh(nn.Dropout(0.3)).double(), inputs()
+    gradients = []
+    for each in (force, torch.compile(force, backend=shifting_the_generator)):
+        torch.manual_seed(1)
+        gradients.append(flat_gradient(loss_of(Equilibrium(each, gradient=rule)(x)), [x]))
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f.forward, lambda f: lambda z, x: f(z, x), lambda f: functools.partial(f, scale=1)],
+    ids=["method", "closure", "partial"],
+)
+def test_a_module_behind_a_function_updates_its_buffers_once(wrap):
+    norm = nn.BatchNorm1d(FEATURES)
+    nn.init.constant_(norm.weight, 0.2)
+    Equilibrium(wrap(Tanh(norm).double()))(inputs(16)).sum().backward()
+    assert norm.num_batches_tracked == 1
+
+
+def test_a_solved_start_is_not_returned_itself():
+    x = torch.ones(2, 3)
+    Equilibrium(lambda z, x: x - z)(x, x).zero_()
+    assert x.all()
 
 
 def test_it_survives_copying_pickling_and_state_dicts(rule):

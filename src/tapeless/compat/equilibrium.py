@@ -124,7 +124,7 @@ def ep_step(
         more = min(_STEPS_BETWEEN_CHECKS, t1max - done)
         free = _judged(blk, relax(blk, free.state, x, more, eps), x, done + more, res_est / eps)
 
-    force, blk.forward_report = blk._force(x), free.report
+    force, blk.forward_report, blk.backward_report = blk._force(x), free.report, None
     relaxation = Relaxation(force, blk.solver, rule, raises=False, record=blk._record)
     slope_at = blk._slope_at(y)
     z, penalty = relaxation.attach(free, x, x, slope_at=slope_at, penalties=[Hutchinson(jacreg)])
@@ -135,14 +135,14 @@ def ep_step(
         assert loss is not None
         gradients = _gradients(loss + penalty, weights)
         if resreg:
-            settling = _gradients(blk.tforce(early.state, x).square().mean(), weights)
+            settling = _gradients(blk.tforce(early.state, blk.embed(idx)).square().mean(), weights)
             share = resreg * min(1, early_residual / _FULL_RESREG_RESIDUAL)
             scale = share * ratio(_norm(gradients), _norm(settling)).nan_to_num(0, 0, 0)
             gradients = [a + scale * b for a, b in zip(gradients, settling, strict=True)]
 
-    nudged = blk.backward_report
-    assert nudged is not None
-    _require_settled(rule, nudged)
+    # With the force frozen, there are no nudged phases.
+    nudged = blk.backward_report or SolveReport(*torch.zeros(3, 1))
+    _require_settled(nudged)
     torch.autograd.backward(weights, gradients)
     return loss.detach(), {
         "residual": float(free.report.residual.max()),
@@ -182,18 +182,20 @@ def _judged(blk: EQBlock, z: Tensor, x: Tensor, steps: int, tol: float) -> Solut
     return Solution(z, SolveReport(residual, torch.full_like(status, steps), status))
 
 
-def _require_settled(rule: Propagation, report: SolveReport) -> None:
-    """Phases that end further from rest than they began hold no estimate, unless one was kept."""
-    has_kept = rule.keep_steadiest and not rule.average_last
-    if not has_kept and ((report.status >= Status.DIVERGED) | (report.residual > 1)).any():
+def _require_settled(report: SolveReport) -> None:
+    """An estimate that is further from rest than the start is worse than none."""
+    if ((report.status >= Status.DIVERGED) | (report.residual > 1)).any():
         raise ConvergenceError(
-            f"The nudged phases diverged, with a residual of {float(report.residual.max()):.1e}. "
-            "Lower hr, beta or eps, or set t2sel to keep an estimate from before they did."
+            f"The nudged phases diverged or missed the gradient, with a residual of {float(report.residual.max()):.1e}. "
+            "Lower eps or raise T1; too large a nudge diverges, and too small a one is lost in "
+            "rounding."
         )
 
 
 def _gradients(total: Tensor, weights: list[torch.nn.Parameter]) -> Sequence[Tensor]:
-    return torch.autograd.grad(total, weights, retain_graph=True, materialize_grads=True)
+    if not total.requires_grad:
+        return [torch.zeros_like(weight) for weight in weights]
+    return torch.autograd.grad(total, weights, materialize_grads=True)
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:

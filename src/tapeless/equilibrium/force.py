@@ -3,8 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,16 +43,21 @@ class Force:
 
     def __init__(
         self,
-        function: Callable[[Tensor, Tensor], Tensor],
+        function: Callable[..., Tensor],
         modules: list[nn.Module],
         device: torch.device,
         traits: Traits,
+        keywords: dict[str, Any] | None = None,
     ) -> None:
+        self.keywords = keywords or {}
         self.traits = traits
         self._function = function
         self._modules = ModuleState(modules)
         self._has_buffers = any(True for module in modules for _ in module.buffers())
         self._random = RandomState([device]) if traits.jacobian is None else None
+        # Compiled code draws other random numbers than the eager calls that give the Jacobian.
+        self._may_be_compiled = self._random is not None and "torch._dynamo" in sys.modules
+        self._must_be_eager = False
         self._given = Settings.for_steps(device)
         autocast = {kind: (False, dtype) for kind, (_, dtype) in self._given.autocast.items()}
         self._precise = self._given._replace(autocast=autocast, grad_enabled=False)
@@ -70,7 +76,11 @@ class Force:
             return self._call(z, x)
         rewinds = [self._random.apply, *[self._modules.apply] * self._has_buffers]
         with _applying(*rewinds):
-            return self._call(z, x)
+            value = self._call(z, x)
+            if not self._may_be_compiled:
+                return value
+            self._may_be_compiled, self._must_be_eager = False, self._random.has_advanced()
+        return self.rehearse(z, x) if self._must_be_eager else value
 
     def perform(self, z: Tensor, x: Tensor) -> Tensor:
         value = self._call(z, x)
@@ -103,7 +113,8 @@ class Force:
 
     def _call(self, z: Tensor, x: Tensor) -> Tensor:
         versions = version_of(z), version_of(x)
-        value = self._function(z, x)
+        with uncompiled() if self._must_be_eager else nullcontext():
+            value = self._function(z, x, **self.keywords)
         if versions != (version_of(z), version_of(x)):
             raise ReplayError(
                 "The force changed z or x in place, and the solver needs both again. Make that "

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tapeless.equilibrium.samples import probe, scaled, sizes
+from tapeless.equilibrium.samples import probe
 from tapeless.errors import TapelessError
 
 _ADJOINTNESS_TOLERANCE = 1e-4
@@ -76,18 +76,6 @@ class AutogradJacobian:
         if terms.sum().abs() > _ADJOINTNESS_TOLERANCE * terms.norm():
             raise TapelessError(_SECOND_BACKWARD.format("a part of that is not differentiable"))
         return pulled, left
-
-
-def couples_samples(jacobian: Jacobian, state: Tensor) -> bool:
-    """Whether one sample's force depends on another's state, as with batch statistics."""
-    if len(state) < 2:
-        return False
-    direction = probe(state)
-    # Powers of two, so that a force without coupling gives the very same bits.
-    factors = 2.0 ** (torch.arange(len(state), device=state.device) * 0.618034 % 1 * 4).floor()
-    expected = scaled(jacobian.vjp(direction), factors)
-    gap = sizes(jacobian.vjp(scaled(direction, factors)) - expected)
-    return bool((gap > 4 * torch.finfo(state.dtype).eps * sizes(expected)).any())
 
 
 def _ignores_state() -> TapelessError:

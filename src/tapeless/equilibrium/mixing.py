@@ -14,12 +14,15 @@ RIDGE = 1e-4
 # A force this many times the least so far sends its group back there.
 SETBACK = 20
 SHORTEST_STEP = 1e-9
-# Steps without a new least force, after which a group follows the flow for a while.
-PATIENCE = 10
+# A group whose force has not fallen to this share in so many steps follows the flow for a while,
+# and for twice as long each time.
+PROGRESS = 0.7
+PATIENCE = 8
 FALLBACK_STEPS = 10
-FALLBACK_SHARE = 0.5
 # A force that changes by less than this share has stopped turning, and its history misleads.
 STALLED_TURN = 0.05
+# Up to this share, a step has followed the flow and not overshot it.
+SMOOTH_TURN = 0.5
 
 
 class History:
@@ -87,24 +90,40 @@ class Mixer:
         # Counts up. Below zero the group follows the flow; from zero it takes plain steps.
         self._age = np.zeros(groups, np.int64)
         self._idle = np.zeros(groups, np.int64)
+        # The force when the group last made progress.
+        self._mark = np.full(groups, np.inf)
+        self._fallback = np.full(groups, FALLBACK_STEPS)
+        # For a group just sent back: the least force that it had, and its step before that.
+        self._expected = np.full(groups, np.inf)
+        self._earlier_step = self._step.copy()
 
     def propose(self) -> Tensor:
         progress, age = self._progress, self._age
-        step = np.where(age < 0, self._step * FALLBACK_SHARE, self._step)
-        step_column = to_device(step[:, None], progress.state)
+        # If its force is not what it was in that very state, other groups were to blame.
+        acquitted = progress.size > 2 * self._expected
+        self._step[acquitted], age[acquitted] = self._earlier_step[acquitted], 0
+        step_column = to_device(self._step[:, None], progress.state)
         target = torch.addcmul(progress.state, progress.force, step_column)
         change = self._history.add(progress.force, target, age > 0)
-        self._idle = np.where(progress.at_best | (age < PLAIN_STEPS), 0, self._idle + 1)
+        gains = (progress.size <= PROGRESS * self._mark) | (age < PLAIN_STEPS)
+        self._idle = np.where(gains, 0, self._idle + 1)
+        self._mark = np.where(gains, progress.size, self._mark)
         setback = progress.moving & ~(progress.size <= SETBACK * progress.best_size)
         stalled = (age > PLAIN_STEPS) & (change < STALLED_TURN * progress.size)
         lost = self._idle >= PATIENCE
-        if (troubled := setback | stalled | lost | ~progress.moving).any():
-            self._restart(troubled, setback, lost)
+        self._expected = np.where(setback, progress.best_size, np.inf)
+        self._earlier_step = self._step.copy()
+        # The flow may lead uphill, out of a dip in the force that holds no root.
+        climbs = (age < 0) & ~progress.at_best & (change < SMOOTH_TURN * progress.size)
+        climbs &= progress.moving & ~setback & (progress.size < progress.first_size)
+        progress.best_size[climbs] = 2 * progress.size[climbs]
+        self._restart(setback | stalled | lost | ~progress.moving, setback, lost)
+        # Others may change the force on a group that stays or goes back, so it is judged anew.
+        progress.best_size[setback | ~progress.moving] = np.inf
         proposal = self._history.extrapolate(age >= PLAIN_STEPS, progress.tokens)
         age += 1
-        return choose(
-            progress.moving, choose(setback, progress.best_state, proposal), progress.state
-        )
+        proposal = choose(setback, progress.best_state, proposal)
+        return choose(progress.moving, proposal, progress.state)
 
     def judge(self) -> None:
         self._progress.judge()
@@ -115,7 +134,9 @@ class Mixer:
         self._step[too_long] /= 4
         self._progress.abandon(too_long & (self._step < self._shortest))
         self._age[troubled] = 0
-        self._age[lost | (setback & ~too_long)] = -FALLBACK_STEPS
+        falls_back = (lost | setback) & ~too_long
+        self._age[falls_back] = -self._fallback[falls_back]
+        self._fallback[lost] *= 2
         self._age[too_long] = -1
 
 

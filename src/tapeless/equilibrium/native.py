@@ -12,7 +12,7 @@ from tapeless.equilibrium.progress import Progress
 from tapeless.ops.memory import dense_like, resolved
 
 # `AndersonCall` of csrc/kernels.h: what holds for a whole solve, and what changes with each call.
-_LASTING = struct.Struct("10q5d19P")
+_LASTING = struct.Struct("9q6d24P")
 _CHANGING = struct.Struct("q3P")
 # Less work than this does not repay waking a thread.
 _NUMBERS_PER_THREAD = 2**13
@@ -36,21 +36,24 @@ class NativeMixer:
         # The first step's differences, which read what is not yet written, are never used.
         self._matrices = (state.new_empty(groups, 2 * history + 2, features), progress.best_state)
         self._arrays = (
-            np.full(groups, float(step)),
+            *np.full((2, groups), float(step)),
+            *np.full((2, groups), np.inf),
+            np.full(groups, mixing.FALLBACK_STEPS, np.int64),
             np.zeros(groups, np.int64),
             np.zeros(groups, np.int64),
             np.zeros((groups, history, history)),
             np.zeros((groups, history)),
             np.zeros((groups, history), bool),
             np.zeros((threads, scratch)),
-            *(progress.tol, progress.least_scale, progress.most_scale),
+            *(progress.tol, progress.first_size, progress.least_scale, progress.most_scale),
             *(progress.size, progress.best_size, progress.residual),
             *(progress.met, progress.at_best, progress.moving, progress.dead),
         )
         self._lasting = _LASTING.pack(
             *(library.DTYPE_CODES[state.dtype], groups, tokens, features, history),
-            *(threads, scratch, mixing.PLAIN_STEPS, mixing.PATIENCE, mixing.FALLBACK_STEPS),
-            *(mixing.FALLBACK_SHARE, mixing.RIDGE, mixing.SETBACK, mixing.STALLED_TURN),
+            *(threads, scratch, mixing.PLAIN_STEPS, mixing.PATIENCE),
+            *(mixing.PROGRESS, mixing.RIDGE, mixing.SETBACK, mixing.STALLED_TURN),
+            mixing.SMOOTH_TURN,
             step * mixing.SHORTEST_STEP,
             *(matrix.data_ptr() for matrix in self._matrices),
             *(array.ctypes.data for array in self._arrays),

@@ -13,7 +13,7 @@ from torch import Tensor
 from tapeless.equilibrium.force import uncompiled
 from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.point import Point, Slope
-from tapeless.equilibrium.samples import probe, sizes, spread
+from tapeless.equilibrium.samples import probe, sizes, spread, zeroed
 from tapeless.errors import TapelessError
 
 _NOT_HOLOMORPHIC = (
@@ -35,6 +35,9 @@ class Phases:
     ) -> None:
         self._point, self._slope = point, slope
         self._nudges = spread(nudges.to(point.state.dtype), point.state)
+        # Without a slope there is nothing to solve, and any rounding would count as infinite.
+        idle = sizes(point.grouped(slope.value)) == 0
+        self._idle = idle if idle.any() else None
         self._correct, self._track = correct, track
         self._real = [1.0] if points % 2 else [1.0, -1.0]
         self._complex = [cmath.exp(2j * cmath.pi * k / points) for k in range(1, (points + 1) // 2)]
@@ -63,7 +66,8 @@ class Phases:
         if self._correct:
             for value, skew in zip(forces, self._corrections(channels), strict=True):
                 value.sub_(skew)
-        return torch.stack(forces, 1)
+        stacked = torch.stack(forces, 1)
+        return stacked if self._idle is None else zeroed(stacked, self._idle)
 
     def _nudged(self, offset: Tensor, turn: complex) -> Tensor:
         point, slope = self._point, self._slope

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tapeless.equilibrium.coupling import couples_samples
 from tapeless.equilibrium.force import Force
-from tapeless.equilibrium.jacobian import Jacobian, couples_samples
+from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.progress import Grouping
 
 
@@ -17,12 +18,18 @@ class Point:
     state: Tensor
     x: Tensor
     needs_jvp: bool = False
+    latest_rest: Tensor | None = None
 
     def force_at(self, state: Tensor) -> Tensor:
         return self.force.rehearse(state, self.x)
 
     def jacobian_at(self, state: Tensor) -> Jacobian:
         return self.force.linearise(state, self.x, twice=self.needs_jvp)
+
+    def rest(self, adjoint: Tensor, slope: Tensor) -> Tensor:
+        """``J^T adjoint + slope``, which is zero for the right adjoint."""
+        self.latest_rest = self.jacobian.vjp(adjoint) + slope
+        return self.latest_rest
 
     @functools.cached_property
     def value(self) -> Tensor:

@@ -56,17 +56,17 @@ class Progress:
         self._units: Tensor | None = None
         self.state = self._flatten(start)
         self.force = self._flatten(problem.force(start) if problem.drive is None else problem.drive)
-        self._first_size = self._choose_units()
+        self.first_size = self._choose_units()
         self.tol = np.full(self._groups, float(tol))
         if problem.floor is not None and tol:
             self.tol = np.fmax(to_host(problem.floor), self.tol)
-        self.least_scale = self.most_scale = self._first_size
+        self.least_scale = self.most_scale = self.first_size
         if problem.drive is None:
             # A root at zero needs a least scale, and a runaway state must not hide its force.
             growth = max(_LEAST_ALLOWED_GROWTH, tol**-0.5) if tol else math.inf
-            self.least_scale = self._first_size * torch.finfo(self.state.dtype).eps
-            self.most_scale = self._first_size * growth
-        self._non_finite = ~np.isfinite(self._first_size)
+            self.least_scale = self.first_size * torch.finfo(self.state.dtype).eps
+            self.most_scale = self.first_size * growth
+        self._non_finite = ~np.isfinite(self.first_size)
         self.dead = self._non_finite.copy()
         self._steps = np.zeros(self._groups, np.int64)
         self._taken = 0
@@ -99,7 +99,7 @@ class Progress:
         self.best_state = choose(self.at_best, self.state, self.best_state)
 
     def has_exploded(self) -> Array:
-        exploded: Array = self.moving & ~(self.size <= DIVERGED_GROWTH * self._first_size)
+        exploded: Array = self.moving & ~(self.size <= DIVERGED_GROWTH * self.first_size)
         return exploded
 
     def abandon(self, groups: Array) -> None:

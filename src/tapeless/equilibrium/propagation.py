@@ -7,25 +7,24 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from tapeless.equilibrium.nudges import Scales
 from tapeless.equilibrium.phases import Phases, require_holomorphic
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.progress import Problem
-from tapeless.equilibrium.report import Solution, SolveReport
+from tapeless.equilibrium.report import Solution, SolveReport, Status
 from tapeless.equilibrium.rules import AdjointRule
-from tapeless.equilibrium.samples import probe, sizes, spread
+from tapeless.equilibrium.samples import ratio, sizes, spread
 from tapeless.equilibrium.solvers import Solver
 from tapeless.options import at_least, positive, require_flag, require_magnitude
 
 _STEPS_BETWEEN_ESTIMATES = 10
-# A sample that the model already fits has next to no slope, and its nudge would drown in rounding.
-_LEAST_SLOPE = 0.02
-# Rounding is measured unless the tolerance is this many times what the state's own would cause.
-_CLEAR_OF_ROUNDING = 8
-_PROBE_IN_EPSILONS = 256
-# A small state is probed again until this many numbers tell of its rounding.
-_PROBED_NUMBERS = 32
-_FLOOR_OVER_NOISE = 2
-_HIGHEST_FLOOR = 0.03
+# In terms of |J^T a + slope| / |slope|: above the first, another reach is tried; above the second,
+# the estimate is refused. A kink that the phases straddle stays below that. A large nudge asks for
+# bias, and raises both.
+_SUSPECT_MISFIT, _REFUSED_MISFIT = 0.02, 0.5
+_USELESS_MISFIT = 0.9
+_MISFIT_PER_NUDGE = 10
+_OTHER_REACH = 4
 _REPEAT_SPACING = 1 / 128
 
 
@@ -36,7 +35,7 @@ class Propagation(AdjointRule):
     With ``v`` the ``nudge``, ``points=1`` is one-sided, with a bias of order ``v``; 2 is symmetric,
     ``v**2``; more are holomorphic, ``v**points``, and need a force that takes complex states. In a
     model, ``v`` scales the gradient of the summed loss. In ``nn.Equilibrium``, whose loss may have
-    any scale, the push on a sample is ``v`` times the size of its state.
+    any scale, each sample is moved by about ``v`` times the size of its state.
 
     ``correct`` cancels the asymmetry of the force's Jacobian; without it the rule is right only for
     a force that is the gradient of an energy. The correction needs products with ``J^T``, so this
@@ -81,10 +80,33 @@ class Propagation(AdjointRule):
     def adjoint(self, point: Point, slope: Slope, solver: Solver) -> Solution:
         if self.points > 2:
             require_holomorphic(point)
-        solutions = [
-            self._solve(point, slope, solver, self.nudge * (1 + repeat * _REPEAT_SPACING))
-            for repeat in range(self.repeats)
-        ]
+        scales = Scales(point, slope)
+        solution = self._repeated(point, slope, solver, scales, scales.own)
+        if not self.correct:
+            return solution
+        allowed = _MISFIT_PER_NUDGE * self.nudge + solver.tolerance(point.state.dtype)
+        misfit = _misfit(point, slope, solution.state)
+        # A bare slope has no scale, and the state's size is only a guess at one.
+        suspect = ~solution.report.converged | ~(misfit <= _SUSPECT_MISFIT + allowed)
+        suspect &= (scales.own / scales.unit).log().abs() > math.log(_OTHER_REACH)
+        if slope.at is None and solver.tol != 0 and suspect.any():
+            other = self._repeated(point, slope, solver, scales, scales.unit)
+            no_better = solution.report.converged & (misfit <= _misfit(point, slope, other.state))
+            solution = _chosen(suspect & other.report.converged & ~no_better, other, solution)
+            misfit = _misfit(point, slope, solution.state)
+        adjoint, report = solution
+        bound = min(_REFUSED_MISFIT + allowed, _USELESS_MISFIT) + report.residual
+        biased = (report.status < Status.DIVERGED) & ~(misfit <= bound)
+        return Solution(adjoint, _marked(report, biased, Status.BIASED, misfit))
+
+    def _repeated(
+        self, point: Point, slope: Slope, solver: Solver, scales: Scales, reach: Tensor
+    ) -> Solution:
+        solutions = []
+        for repeat in range(self.repeats):
+            nudges = scales.nudges(self.nudge * (1 + repeat * _REPEAT_SPACING), reach)
+            floor = scales.floor(nudges, solver.tolerance(point.state.dtype))
+            solutions.append(self._solve(point, slope, solver, nudges, floor))
         states, reports = zip(*solutions, strict=True)
         report = SolveReport(
             torch.stack([each.residual for each in reports]).amax(0),
@@ -93,8 +115,9 @@ class Propagation(AdjointRule):
         )
         return Solution(torch.stack(states).mean(0), report)
 
-    def _solve(self, point: Point, slope: Slope, solver: Solver, nudge: float) -> Solution:
-        nudges, floor = _nudges_and_floor(point, slope, nudge, solver.tolerance(point.state.dtype))
+    def _solve(
+        self, point: Point, slope: Slope, solver: Solver, nudges: Tensor, floor: Tensor
+    ) -> Solution:
         phases = Phases(point, slope, nudges, self.points, correct=self.correct, track=self.track)
         estimates = _Estimates(phases, self.average_last)
         keeps_estimates = self.keep_steadiest or self.average_last
@@ -110,37 +133,35 @@ class Propagation(AdjointRule):
         )
         offsets, report = solver.solve(problem)
         adjoint = phases.estimate(offsets)
-        if (chosen := estimates.chosen()) is not None:
-            usable = ~report.converged & sizes(chosen).isfinite()
-            adjoint[usable] = chosen[usable]
+        if (chosen := estimates.chosen()) is None:
+            return Solution(adjoint, report)
+        kept = ~report.converged & (report.status != Status.NON_FINITE)
+        adjoint = torch.where(spread(kept, adjoint), chosen.nan_to_num(0, 0, 0), adjoint)
+        if self.correct:
+            # What counts is whether the kept estimate beats none at all, not how the phases ended.
+            misfit = _misfit(point, slope, adjoint)
+            status = torch.where(misfit < 1, Status.MAX_STEPS, Status.DIVERGED)
+            report = _marked(report, kept, status, misfit.fmin(report.residual))
         return Solution(adjoint, report)
 
 
-def _nudges_and_floor(
-    point: Point, slope: Slope, nudge: float, tol: float
-) -> tuple[Tensor, Tensor]:
-    """For each group: its own ``v``, and the residual at which rounding stops its phases."""
-    state, steepness = sizes(point.grouped(point.state)), sizes(point.grouped(slope.value))
-    unit = math.sqrt(point.grouped(point.state)[:1].numel())
-    balance = torch.where(state > 0, state, unit) / steepness
-    gains = balance if slope.at is None else (_LEAST_SLOPE * balance).clamp(min=1)
-    nudges = nudge * gains.masked_fill(steepness == 0, 1)
-    pushes = (nudges * steepness).masked_fill(steepness == 0, math.inf)
-    noise = point.force.traits.leak * torch.finfo(point.state.dtype).eps * state
-    if tol and (_CLEAR_OF_ROUNDING * noise > tol * pushes).any():
-        noise = torch.fmax(noise, _FLOOR_OVER_NOISE * _rounding(point))
-    return nudges, (noise / pushes).nan_to_num(0).clamp(max=_HIGHEST_FLOOR)
+def _misfit(point: Point, slope: Slope, adjoint: Tensor) -> Tensor:
+    """For each group, how far ``adjoint`` is from solving ``J^T a = -slope``."""
+    rest = point.rest(adjoint, slope.value)
+    return ratio(sizes(point.grouped(rest)), sizes(point.grouped(slope.value)))
 
 
-def _rounding(point: Point) -> Tensor:
-    """Of one call of the force. Over so short a step, a second difference holds nothing else."""
-    state, bends = point.state, []
-    share = _PROBE_IN_EPSILONS * torch.finfo(state.dtype).eps
-    for seed in range(math.ceil(_PROBED_NUMBERS / max(state[:1].numel(), 1))):
-        step = share * state * probe(state, seed)
-        bend = point.force_at(state + 2 * step) - 2 * point.force_at(state + step) + point.value
-        bends.append(point.grouped(bend))
-    return sizes(torch.stack(bends, 1)) / math.sqrt((1 + 2**2 + 1) * len(bends))
+def _marked(
+    report: SolveReport, samples: Tensor, status: Status | Tensor, residual: Tensor
+) -> SolveReport:
+    residual = torch.where(samples, residual.to(report.residual.dtype), report.residual)
+    return SolveReport(residual, report.steps, torch.where(samples, status, report.status))
+
+
+def _chosen(samples: Tensor, these: Solution, others: Solution) -> Solution:
+    state = torch.where(spread(samples, these.state), these.state, others.state)
+    report = _marked(others.report, samples, these.report.status, these.report.residual)
+    return Solution(state, report)
 
 
 class _Estimates:

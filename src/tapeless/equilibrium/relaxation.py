@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from tapeless.equilibrium.backward import AtFixedPoint, Backward
+from tapeless.equilibrium.coupling import solve_apart_or_together
 from tapeless.equilibrium.force import Force
+from tapeless.equilibrium.lost import replace_inputs, standing_in
 from tapeless.equilibrium.penalties import Findings, Penalty
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.progress import Problem
 from tapeless.equilibrium.report import Solution, SolveReport, Status, require_converged
 from tapeless.equilibrium.rules import AdjointRule, GradientRule, Unroll
-from tapeless.equilibrium.samples import spread, zeroed
+from tapeless.equilibrium.samples import zeroed
 from tapeless.equilibrium.solvers import Euler, Solver
 from tapeless.equilibrium.unrolling import unroll
 from tapeless.ops.arguments import is_autocasting
@@ -49,13 +51,14 @@ class Relaxation:
                 force_of_some=(lambda z, rows: force(z, x[rows])) if shrinks else None,
             )
 
+        run = Solver.solve if causal or self.force.traits.independent else solve_apart_or_together
         with self.force.precisely():
             if rough and self.solver.max_steps >= _ROUGH_SHARE_OF_STEPS:
                 rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps
                 problems = problem(self.force.roughly), problem(self.force.rehearse)
-                solution = _refine(self.solver, *problems, rough_tol)
+                solution = _refine(run, self.solver, *problems, rough_tol)
             else:
-                solution = self.solver.solve(problem(self.force.rehearse))
+                solution = run(self.solver, problem(self.force.rehearse))
         self._notify("forward", "equilibrium", "", solution.report, None)
         return solution
 
@@ -76,12 +79,15 @@ class Relaxation:
         lost = solution.report.status >= Status.DIVERGED
         state, start = solution.state, start.detach()
         if lost.any():
-            state, x, start = (_standing_in(each, lost) for each in (state, x, start))
+            state, start = standing_in(state, lost), standing_in(start, lost)
+            with self.force.precisely(grad_enabled=torch.is_grad_enabled()):
+                x = replace_inputs(self.force, state, x, lost)
         recording = torch.is_grad_enabled()
         with self.force.precisely(grad_enabled=recording):
             value = self.force.perform(state, x)
             if not value.requires_grad:
-                return solution.state, state.new_zeros(())
+                # A start that was already solved must not be returned itself.
+                return solution.state.clone(), state.new_zeros(())
             if isinstance(self.gradient, Unroll):
                 point, leftover = Point(self.force, state, x.detach()), value.detach()
                 output = solution.state + self._unrolled(self.gradient, x, start, state, lost)
@@ -93,7 +99,7 @@ class Relaxation:
                     with torch.no_grad():
                         slope = zeroed(slope_at(state), lost)
                         known = (slope, backward.adjoint(point, Slope(slope, slope_at)))
-                        leftover = point.jacobian.vjp(known[1]) + slope if penalties else leftover
+                    leftover = slope if point.latest_rest is None else point.latest_rest
                 output = AtFixedPoint.apply(value, solution.state, state, point.x, backward, *known)
             # Linked to the graph even where no penalty is at work, so that it has a backward.
             total = value.flatten()[:0].sum()
@@ -126,16 +132,22 @@ class Relaxation:
             require_converged(report, solve, advice, excused)
 
 
-def _refine(solver: Solver, rough: Problem, problem: Problem, rough_tol: float) -> Solution:
+def _refine(
+    run: Callable[[Solver, Problem], Solution],
+    solver: Solver,
+    rough: Problem,
+    problem: Problem,
+    rough_tol: float,
+) -> Solution:
     """Share the solver's steps between the rough force and, from where that ends, the true one."""
     rough_steps = solver.max_steps // _ROUGH_SHARE_OF_STEPS
     tol = solver.tolerance(problem.start.dtype)
     first = _limited(solver, rough_steps, tol and max(tol, rough_tol))
-    state, early = first.solve(rough)
+    state, early = run(first, rough)
     # Half precision may overflow where float32 does not.
     start = torch.where(state.isfinite(), state, problem.start)
     second = _limited(solver, solver.max_steps - rough_steps, tol)
-    state, late = second.solve(dataclasses.replace(problem, start=start))
+    state, late = run(second, dataclasses.replace(problem, start=start))
     return Solution(state, dataclasses.replace(late, steps=early.steps + late.steps))
 
 
@@ -144,11 +156,3 @@ def _limited(solver: Solver, max_steps: int, tol: float) -> Solver:
     if isinstance(solver, Euler):
         changes["min_steps"] = -(-solver.min_steps * max_steps // solver.max_steps)
     return dataclasses.replace(solver, **changes)  # type: ignore[type-var]
-
-
-def _standing_in(batch: Tensor, lost: Tensor) -> Tensor:
-    """A sound sample takes each lost one's place, as zero times NaN would spoil shared weights."""
-    if batch.shape[:1] != lost.shape:
-        return batch
-    sound = batch[lost.int().argmin()].detach()
-    return torch.where(spread(lost, batch), sound.nan_to_num(0, 0, 0), batch)

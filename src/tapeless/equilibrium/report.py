@@ -17,6 +17,8 @@ class Status(enum.IntEnum):
     """The force grew a millionfold, or stopped being finite."""
     NON_FINITE = 3
     """The force was NaN or infinite from the start."""
+    BIASED = 4
+    """The nudged phases converged, but to an estimate that is far from the gradient."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,10 @@ _CAUSES = {
     Status.NON_FINITE: (
         "met a NaN or an infinity at once",
         "Check the input and the weights, and that the force is defined at the start",
+    ),
+    Status.BIASED: (
+        "settled on a wrong gradient",
+        "Change the nudge, or use gradient=Implicit()",
     ),
 }
 

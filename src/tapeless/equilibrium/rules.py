@@ -9,7 +9,7 @@ from tapeless.equilibrium.progress import Problem
 from tapeless.equilibrium.report import Solution
 from tapeless.equilibrium.solvers import Euler, Solver, require_solver
 
-_EULER_STEPS_PER_ANDERSON_STEP = 10
+_EULER_STEPS_PER_ANDERSON_STEP = 3
 
 
 class GradientRule:
@@ -47,7 +47,7 @@ class Implicit(AdjointRule):
 
     def adjoint(self, point: Point, slope: Slope, solver: Solver) -> Solution:
         problem = Problem(
-            lambda adjoint: point.jacobian.vjp(adjoint) + slope.value,
+            lambda adjoint: point.rest(adjoint, slope.value),
             torch.zeros_like(slope.value),
             point.force.traits.step,
             point.grouping,
@@ -62,7 +62,7 @@ class Unroll(GradientRule):
 
     Memory grows with the steps, so this is a reference, and the way to higher derivatives. The
     steps go on until the state has converged and has forgotten its start. They are ``solver``'s,
-    or the layer's; in place of Anderson's they are of length 0.1, and up to ten times as many.
+    or the layer's; in place of Anderson's they are of length 0.1, and up to three times as many.
     """
 
     solver: Euler | None = None

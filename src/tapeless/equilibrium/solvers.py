@@ -94,7 +94,7 @@ class Anderson(Solver):
     """
 
     tol: float | None = None
-    max_steps: int = 300
+    max_steps: int = 1000
     step: float | None = None
     history: int = 5
 

@@ -53,6 +53,7 @@ class Block(nn.Module):
         return (
             is_stock(self, Block)
             and is_stock(self.norm, nn.LayerNorm)
+            and self.norm.bias is not None
             and all(is_stock(layer, nn.Linear) for layer in linears)
         )
 

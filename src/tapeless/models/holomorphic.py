@@ -21,7 +21,9 @@ def unit_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
-    return unit_rms(x - x.mean(-1, keepdim=True), layer.eps) * layer.weight + layer.bias
+    y = unit_rms(x - x.mean(-1, keepdim=True), layer.eps)
+    y = y if layer.weight is None else y * layer.weight
+    return y if layer.bias is None else y + layer.bias
 
 
 def softmax(x: Tensor, hidden: Tensor | None = None) -> Tensor:

@@ -1,6 +1,8 @@
 """A layer whose output is the state at which a force vanishes."""
 
+import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -103,17 +105,32 @@ class Equilibrium(Relaxing):
         start = _valid_start(torch.zeros_like(x) if start is None else start)
         if isinstance(self.force, nn.Module):
             refuse_collectives(self.force)
-        owner = getattr(self.force, "__self__", self.force)
-        modules = [owner] if isinstance(owner, nn.Module) else []
+        modules = _modules_of(self.force)
         if is_autocasting(x.device.type) and not _has_half_weights(modules):
             x, start, kwargs = tree_map_only(Tensor, _widened, (x, start, kwargs))
-        function = functools.partial(self.force, **kwargs)
+        function = self.force
         shape = start.shape
         if len(shape) < 2:
             function, start = functools.partial(_as_batch, function, shape), start.reshape(1, -1)
-        relaxation = self._relaxation(Force(function, modules, start.device, Traits()))
+        relaxation = self._relaxation(Force(function, modules, start.device, Traits(), kwargs))
         state, _ = relaxation.attach(relaxation.solve(x, start), x, start)
         return state if len(shape) > 1 else state.view(shape)
+
+
+def _modules_of(force: Any) -> list[nn.Module]:
+    """The force itself, or those that a method, a partial or a closure holds directly."""
+    if isinstance(force, nn.Module):
+        return [force]
+    if isinstance(force, functools.partial):
+        bound = (*force.args, *force.keywords.values())
+        return _modules_of(force.func) + [each for each in bound if isinstance(each, nn.Module)]
+    held = [getattr(force, "__self__", None)]
+    if isinstance(force, types.FunctionType):
+        held += [force.__globals__.get(name) for name in force.__code__.co_names]
+        for cell in force.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                held.append(cell.cell_contents)
+    return [each for each in held if isinstance(each, nn.Module)]
 
 
 def _valid_start(start: Tensor) -> Tensor:
@@ -134,6 +151,8 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
 
 
-def _as_batch(force: Callable[..., Any], shape: torch.Size, z: Tensor, x: Tensor) -> Any:
-    value = force(z.view(shape), x)
+def _as_batch(
+    force: Callable[..., Any], shape: torch.Size, z: Tensor, x: Tensor, /, **kwargs: Any
+) -> Any:
+    value = force(z.view(shape), x, **kwargs)
     return value.reshape(z.shape) if isinstance(value, Tensor) and value.shape == shape else value

@@ -96,6 +96,13 @@ class RandomState:
         self._set()
         return current._set
 
+    def has_advanced(self) -> bool:
+        """Whether any of the generators has been used since."""
+        pairs = [(self._cpu.get_state(), torch.default_generator.get_state())]
+        for device, state in self._accelerators:
+            pairs.append((state, torch.get_device_module(device).get_rng_state(device)))
+        return not all(torch.equal(*pair) for pair in pairs)
+
     def _set(self) -> None:
         torch.default_generator.set_state(self._cpu.get_state())
         for device, state in self._accelerators:
