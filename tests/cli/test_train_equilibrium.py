@@ -77,6 +77,11 @@ def test_steps_that_do_not_converge_are_counted_across_a_resume(monkeypatch, cap
     assert "Not converged: 2 of 5 steps, and 0 validation windows" in capsys.readouterr().out
 
 
+def test_the_mode_limit_reaches_the_penalty():
+    losses = [train(limit, "--mode-limit", limit)["validation_loss"] for limit in ("0", "5", "9")]
+    assert losses[0] != losses[1] == losses[2]
+
+
 def test_the_saved_model_is_the_one_that_was_validated():
     report, model = train("run", steps=20), EquilibriumTransformer(256, 8, 2, 8)
     tensors = tensors_of("run")

@@ -203,7 +203,7 @@ def test_it_adds_to_grad_and_skips_frozen_weights(blk):
     ("knobs", "message"),
     [
         ({"eps": 3.0}, "free phase diverged.*Lower eps"),
-        ({"hr": 1e3}, "nudged phases diverged"),
+        ({"T1": 0, "eps": 1.5}, "nudged phases diverged"),
         ({"T1": 0, "eps": 1.5, "t2sel": 20}, "nudged phases diverged"),
     ],
 )

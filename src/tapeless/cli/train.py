@@ -169,7 +169,7 @@ def _show_report(console: Console, report: Report) -> None:
 
 def _show_convergence(console: Console, report: Report) -> None:
     failed, steps = len(report.unconverged_steps), len(report.training_losses)
-    advice = " If they are many, lower --learning-rate." if failed else ""
+    advice = " If they are many, lower --mode-limit or --learning-rate." if failed else ""
     console.print(
         f"Not converged: {failed} of {steps} steps, and {report.unconverged_validation_windows} "
         f"validation windows.{advice}\n"

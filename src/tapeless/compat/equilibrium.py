@@ -186,9 +186,9 @@ def _require_settled(report: SolveReport) -> None:
     """An estimate that is further from rest than the start is worse than none."""
     if ((report.status >= Status.DIVERGED) | (report.residual > 1)).any():
         raise ConvergenceError(
-            f"The nudged phases diverged or missed the gradient, with a residual of {float(report.residual.max()):.1e}. "
-            "Lower eps or raise T1; too large a nudge diverges, and too small a one is lost in "
-            "rounding."
+            "The nudged phases diverged or missed the gradient, with a residual of "
+            f"{float(report.residual.max()):.1e}. Lower eps or raise T1; too large a nudge "
+            "diverges, and too small a one is lost in rounding."
         )
 
 

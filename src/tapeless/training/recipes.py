@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from tapeless.equilibrium import Anderson
+from tapeless.equilibrium import Anderson, SlowestMode
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 from tapeless.models.language import LanguageModel
 from tapeless.training.ordinary import OrdinaryTransformer
@@ -38,6 +38,7 @@ def _equilibrium(settings: Settings) -> LanguageModel:
     model = EquilibriumTransformer(
         *_sizes(settings), solver=FREE_SOLVER, gradient=gradient, on_failure="status"
     )
+    model.penalties = (SlowestMode(limit=settings.mode_limit),)
     nn.init.constant_(model.block.sharpness, _SHARPNESS)
     return model
 

@@ -53,6 +53,12 @@ class Settings:
     gradient: str = _option(
         "implicit", "an equilibrium model's rule", choices=GRADIENTS, only=("equilibrium",)
     )
+    mode_limit: float = _option(
+        0.6,
+        "of the slowest-mode penalty; a higher one learns more, in slower and riskier solves",
+        minimum=0,
+        only=("equilibrium",),
+    )
     precision: str = _option("float32", "the half types use autocast", choices=PRECISIONS)
     device: str = _option("cpu", "a torch device, such as cuda")
 
