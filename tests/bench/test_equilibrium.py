@@ -27,11 +27,11 @@ def toy_sizes(monkeypatch, threads):
     monkeypatch.setattr(rules, "ITERATIONS", (5, 50))
     monkeypatch.setattr(rules, "TURN_SECONDS", 0)
     monkeypatch.setattr(solvers, "RESIDUALS", (1e-4,))
-    monkeypatch.setattr("tapeless.bench.equilibrium.ROUNDS", 1)
 
 
 def bench(tmp_path, *options):
-    status = main(["bench", "equilibrium", *TOY, "--json", str(tmp_path / "a.json"), *options])
+    options = ("--rounds", "1", "--json", str(tmp_path / "a.json"), *options)
+    status = main(["bench", "equilibrium", *TOY, *options])
     return status, json.loads((tmp_path / "a.json").read_text())["rows"]
 
 
@@ -86,6 +86,7 @@ def test_it_runs_without_torchdeq(tmp_path, monkeypatch, capsys):
     [
         (["equilibrium", "--width", "30"], "multiple of --heads"),
         (["equilibrium", "--batch", "0"], "--batch must be at least 1"),
+        (["equilibrium", "--rounds", "0"], "--rounds must be at least 1"),
         (["equilibrium", "--only", "speed"], "choose from knobs, batches"),
         (["fold", "--width", "8"], "--width is for bench equilibrium alone"),
     ],

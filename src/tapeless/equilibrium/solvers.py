@@ -89,7 +89,7 @@ class Anderson(Solver):
 
     A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
     1e-10 in float64. ``step`` is by default 1, or what a model knows to suit its force. A sample
-    that stalls or is thrown back follows the flow for a while, with a shorter step if need be.
+    that stalls or is thrown back takes plain steps for a while, shorter ones if need be.
     The solver holds about ``2 * history + 7`` copies of the state, however many steps it takes.
     """
 

@@ -38,8 +38,8 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
     are those of ``nn.Equilibrium``. Memory does not depend on the number of iterations.
 
     A training step's solver steers each sequence as a whole, so its logits feel later tokens as
-    much as the tolerance allows. In eval mode, without gradients or without targets, they do not
-    feel them at all. ``block.compile()`` compiles the force.
+    much as the tolerance allows, if the root is unique. In eval mode, without gradients or
+    without targets, they do not feel them at all. ``block.compile()`` compiles the force.
     """
 
     def __init__(

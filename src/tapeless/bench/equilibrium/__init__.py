@@ -6,11 +6,9 @@ from tapeless.bench.schema import Section
 
 __all__ = ["Workload", "missing_peers", "sections"]
 
-ROUNDS = 5
-
 
 def sections(full: bool, workload: Workload = Workload()) -> list[Section]:
-    rounds = 3 * ROUNDS if full else ROUNDS
+    rounds = workload.rounds * (3 if full else 1)
     return [
         *knobs.sections(workload, rounds),
         rules.speed(workload, rounds),

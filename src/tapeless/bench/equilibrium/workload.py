@@ -12,6 +12,7 @@ from tapeless.bench.schema import Parameters
 from tapeless.compat.equilibrium import EQBlock
 from tapeless.equilibrium import SlowestMode
 from tapeless.equilibrium.penalties import Penalty
+from tapeless.errors import CommandError
 from tapeless.models import EquilibriumTransformer
 from tapeless.training.corpus import Corpus
 from tapeless.training.settings import Settings
@@ -31,18 +32,22 @@ class Workload:
     context: int = field(default=32, metadata={"help": "tokens in a sample"})
     batch: int = field(default=16, metadata={"help": "samples in a step"})
     steps: int = field(default=400, metadata={"help": "of training, before anything is measured"})
+    rounds: int = field(default=5, metadata={"help": "timed turns of a row; --full triples them"})
 
     def __post_init__(self) -> None:
+        if self.rounds < 1:
+            raise CommandError(f"--rounds must be at least 1, but got {self.rounds}.")
         self.corpus(self.batch)
 
     def __str__(self) -> str:
         return f"width {self.width}, {self.heads} heads, {self.batch} x {self.context} tokens"
 
     def parameters(self, batch: int | None = None) -> Parameters:
-        return vars(self) | {"batch": batch or self.batch}
+        names = ("width", "heads", "context", "steps")
+        return {name: getattr(self, name) for name in names} | {"batch": batch or self.batch}
 
     def settings(self, batch: int, device: str = "cpu") -> Settings:
-        options = vars(self) | {"model": "equilibrium", "batch": batch, "device": device}
+        options = self.parameters(batch) | {"model": "equilibrium", "device": device}
         return Settings.for_new_run(options)
 
     def corpus(self, batch: int) -> Corpus:
