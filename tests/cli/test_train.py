@@ -16,26 +16,14 @@ from tapeless.cli import main
 from tapeless.training import checkpoint, costs
 from tapeless.training.folder import RunFolder
 
+from runs import STORED, TEXT, report_of
+
 TINY = ["--depth", "1", "--width", "8", "--context", "8", "--batch", "4"]
-TEXT = "".join(f"{number} squared is {number**2}.\n" for number in range(200))
-STORED = Path(__file__).parent / "stored"
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(costs, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr("tapeless.training.trainer._SAMPLE_BYTES", 10)
-    Path("text.txt").write_text(TEXT)
 
 
 def train(out, *options, text=("text.txt",), steps=6):
     assert main(["train", *text, *TINY, "--steps", str(steps), "--out", out, *options]) == 0
     return report_of(out)
-
-
-def report_of(out):
-    return json.loads(Path(out, "report.json").read_text())
 
 
 def outcome(out):
@@ -220,7 +208,7 @@ def test_a_damaged_checkpoint_gets_one_line(refused, damage, message):
 
 
 def test_format_1_still_resumes_and_its_report_keeps_its_keys():
-    """The stored run is this file's TEXT after 3 steps; it must never be written again."""
+    """The stored run is TEXT after 3 steps; it must never be written again."""
     shutil.copytree(STORED / "format-1", "run")
     stored = report_of("run")
     assert main(["train", "text.txt", "--out", "run", "--resume"]) == 0

@@ -1,6 +1,5 @@
 """tapeless train with the equilibrium transformer and its ordinary baseline."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,30 +10,18 @@ import torch
 from tapeless.cli import main
 from tapeless.equilibrium import Anderson, Implicit
 from tapeless.models import EquilibriumTransformer
-from tapeless.training import costs, settings
+from tapeless.training import settings
 from tapeless.training.corpus import Corpus
 
+from runs import STORED, TEXT, report_of
+
 TINY = ["--width", "8", "--heads", "2", "--context", "8", "--batch", "32"]
-TEXT = "".join(f"{number} squared is {number**2}.\n" for number in range(200))
-STORED = Path(__file__).parent / "stored"
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(costs, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr("tapeless.training.trainer._SAMPLE_BYTES", 10)
-    Path("text.txt").write_text(TEXT)
 
 
 def train(out, *options, model="equilibrium", steps=6):
     options = (*TINY, "--model", model, "--steps", str(steps), "--out", out, *options)
     assert main(["train", "text.txt", *options]) == 0
     return report_of(out)
-
-
-def report_of(out):
-    return json.loads(Path(out, "report.json").read_text())
 
 
 def tensors_of(out):
@@ -100,7 +87,7 @@ def test_the_ordinary_block_is_of_equal_size():
 
 @pytest.mark.parametrize("model", settings.MODELS[1:])
 def test_a_stored_run_still_resumes(model):
-    """Each is this file's TEXT after 3 steps, and must never be written again."""
+    """Each is TEXT after 3 steps, and must never be written again."""
     shutil.copytree(STORED / f"format-1-{model}", "run")
     stored = report_of("run")
     assert main(["train", "text.txt", "--out", "run", "--resume"]) == 0
