@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tapeless import ConvergenceError
+from tapeless import ConvergenceError, TapelessError
 from tapeless.equilibrium import Anderson, Euler, Implicit, Propagation, Status, Unroll
 from tapeless.measure.allocations import peak_bytes
 from tapeless.models import EquilibriumTransformer
@@ -154,6 +154,13 @@ def test_a_changed_layer_is_not_taken_for_the_stock_one():
         for model in (hooked, scaled)
     )
     assert error(found, expected) < 1e-8
+
+
+def test_the_holomorphic_rule_refuses_a_layer_that_its_complex_form_would_miss():
+    model = trained(gradient=RULES["holomorphic"])
+    model.block.hidden_output.register_forward_hook(lambda layer, args, output: output / 2)
+    with pytest.raises(TapelessError, match="not holomorphic"):
+        gradient(model)
 
 
 @pytest.mark.parametrize("name", ["implicit", "holomorphic"])
