@@ -18,7 +18,8 @@ from tapeless.equilibrium.samples import ratio, sizes
 from tapeless.errors import ConvergenceError
 from tapeless.models import EquilibriumTransformer, language
 from tapeless.options import at_least, positive, require_choice, require_magnitude
-from tapeless.training.settings import VOCABULARY
+from tapeless.training.corpus import Corpus
+from tapeless.training.settings import VOCABULARY, Settings
 from tapeless.training.text import default_text
 
 __all__ = ["EQBlock", "ep_step", "get_batch", "relax"]
@@ -204,6 +205,6 @@ def _norm(gradients: Sequence[Tensor]) -> Tensor:
 
 @functools.cache
 def _splits() -> dict[str, Tensor]:
-    text = torch.frombuffer(bytearray(default_text()), dtype=torch.uint8)
-    split = len(text) * 9 // 10
-    return {"train": text[:split], "val": text[split:]}
+    corpus = Corpus(default_text(), Settings())
+    parts = {"train": corpus.training, "val": corpus.validation}
+    return {name: torch.from_numpy(part.copy()) for name, part in parts.items()}

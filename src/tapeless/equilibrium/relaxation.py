@@ -78,11 +78,11 @@ class Relaxation:
         """
         lost = solution.report.status >= Status.DIVERGED
         state, start = solution.state, start.detach()
+        recording = torch.is_grad_enabled()
         if lost.any():
             state, start = standing_in(state, lost), standing_in(start, lost)
-            with self.force.precisely(grad_enabled=torch.is_grad_enabled()):
+            with self.force.precisely(grad_enabled=recording):
                 x = replace_inputs(self.force, state, x, lost)
-        recording = torch.is_grad_enabled()
         with self.force.precisely(grad_enabled=recording):
             value = self.force.perform(state, x)
             if not value.requires_grad:

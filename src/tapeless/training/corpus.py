@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tapeless.errors import CommandError
+from tapeless.models.language import IGNORED
 from tapeless.training.settings import VOCABULARY, Settings
 
-IGNORED = -100
 VALIDATION_LIMIT = 2**20
 
 _BIGRAM_SMOOTHING = 0.1

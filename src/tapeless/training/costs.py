@@ -17,6 +17,8 @@ _TIMING_SECONDS = 1.0
 # Float32 activations that a stored pair keeps, in units of one stream.
 _STREAMS_STORED_PER_PAIR = 16
 
+_Batch = tuple[torch.Tensor, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -29,15 +31,16 @@ class Cost:
 def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     """This model's cost and plain autograd's, which is None if it would not fit in memory."""
     model, is_plain = trainer.model, False
-    steps = {"own": functools.partial(_own_step, trainer)}
+    batch = trainer.corpus.batch(0)
+    steps = {"own": functools.partial(_own_step, trainer, batch)}
     if isinstance(model, EquilibriumTransformer):
         # Torch's profiler prints a warning on the release of anything older than itself.
         model.forward_report = model.backward_report = None
         if _storing_fits(trainer, FREE_SOLVER.max_steps):
-            steps["plain"] = functools.partial(_unrolled_step, trainer, model)
+            steps["plain"] = functools.partial(_unrolled_step, trainer, batch, model)
     elif isinstance(model, ReversibleTransformer) and model.stack.memory != Store():
         if _storing_fits(trainer, trainer.settings.depth):
-            steps["plain"] = functools.partial(_stored_step, trainer, model)
+            steps["plain"] = functools.partial(_stored_step, trainer, batch, model)
     else:
         is_plain = True
     peaks = {name: peak_bytes(each) for name, each in steps.items()}
@@ -47,21 +50,21 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     return costs["own"], costs.get("own" if is_plain else "plain")
 
 
-def _own_step(trainer: Trainer) -> None:
-    torch.add(*trainer.objective(*trainer.corpus.batch(0))).backward()
+def _own_step(trainer: Trainer, batch: _Batch) -> None:
+    torch.add(*trainer.objective(*batch)).backward()
 
 
-def _stored_step(trainer: Trainer, model: ReversibleTransformer) -> None:
+def _stored_step(trainer: Trainer, batch: _Batch, model: ReversibleTransformer) -> None:
     own, model.stack.memory = model.stack.memory, Store()
     try:
-        _own_step(trainer)
+        _own_step(trainer, batch)
     finally:
         model.stack.memory = own
 
 
-def _unrolled_step(trainer: Trainer, model: EquilibriumTransformer) -> None:
+def _unrolled_step(trainer: Trainer, batch: _Batch, model: EquilibriumTransformer) -> None:
     """Backpropagation through the model's plain steps, to the tolerance of its own solver."""
-    tokens, targets = (each.to(trainer.device) for each in trainer.corpus.batch(0))
+    tokens, targets = (each.to(trainer.device) for each in batch)
     with trainer.autocast():
         z = x = model.embed(tokens)
         for _ in range(FREE_SOLVER.max_steps):

@@ -11,8 +11,8 @@ from tapeless.backends.environment import device_failure
 from tapeless.errors import CommandError
 from tapeless.measure.units import format_bytes
 from tapeless.models import EquilibriumTransformer, ModelOutput
-from tapeless.models.language import LanguageModel
-from tapeless.training.corpus import IGNORED, Corpus
+from tapeless.models.language import IGNORED, LanguageModel
+from tapeless.training.corpus import Corpus
 from tapeless.training.recipes import RECIPES
 from tapeless.training.settings import PRECISIONS, VOCABULARY, Settings
 

@@ -3,10 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from torch import Tensor
-
 from tapeless.bench.equilibrium import rules
-from tapeless.bench.equilibrium.exact import compare, exact_gradient, gradient_of
+from tapeless.bench.equilibrium.exact import compare, gradient_of
 from tapeless.bench.equilibrium.workload import LIGHT, Workload
 from tapeless.bench.schema import Case, Section, Trial
 from tapeless.equilibrium import Implicit, Propagation
@@ -22,11 +20,9 @@ _RULES = {
 
 
 def section(workload: Workload) -> Section:
-    @functools.cache
-    def exact() -> Tensor:
-        return exact_gradient(workload.model(LIGHT), *workload.sample())
-
     def prepare(precision: str) -> Callable[[str], Trial]:
+        exact = workload.exact(LIGHT)
+
         def make(name: str) -> Trial:
             model = workload.model(LIGHT)
             if precision == "float64":
@@ -34,7 +30,7 @@ def section(workload: Workload) -> Section:
             model.gradient, model.penalties = _RULES[name], ()
             half = precision == "bfloat16"
             step = functools.partial(rules.backward, model, *workload.sample(), half)
-            return Trial(list, lambda: compare(gradient_of(model, step), exact()), has_memory=False)
+            return Trial(list, lambda: compare(gradient_of(model, step), exact), has_memory=False)
 
         return make
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapeless.bench.equilibrium.exact import compare, exact_gradient, gradient_of
+from tapeless.bench.equilibrium.exact import compare, gradient_of
 from tapeless.bench.equilibrium.workload import Workload
 from tapeless.bench.schema import Case, Section, Trial
 from tapeless.compat.equilibrium import EQBlock, ep_step, relax
@@ -70,7 +70,7 @@ def trial(name: str, model: EQBlock, tokens: Tensor, targets: Tensor, exact: Ten
 
 def _prepare(workload: Workload, batch: int | None) -> Callable[[str], Trial]:
     tokens, targets = workload.sample(batch)
-    exact = exact_gradient(workload.model(), tokens, targets)
+    exact = workload.exact(batch=batch)
 
     def make(name: str) -> Trial:
         model = workload.model()

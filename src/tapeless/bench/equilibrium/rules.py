@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapeless.bench.equilibrium import knobs, peer
-from tapeless.bench.equilibrium.exact import compare, exact_gradient, gradient_of
+from tapeless.bench.equilibrium.exact import compare, gradient_of
 from tapeless.bench.equilibrium.workload import Workload
 from tapeless.bench.schema import Case, Plot, Section, Trial
 from tapeless.equilibrium import Anderson, Euler, Implicit, Propagation, Unroll
@@ -64,7 +64,7 @@ def backward(
 
 def _prepare_speed(workload: Workload) -> Callable[[str], Trial]:
     tokens, targets = workload.sample()
-    exact = exact_gradient(workload.model(), tokens, targets)
+    exact = workload.exact()
 
     def make(name: str) -> Trial:
         model = workload.model()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tapeless.bench.equilibrium.exact import exact_gradient
 from tapeless.bench.schema import Parameters
 from tapeless.compat.equilibrium import EQBlock
 from tapeless.equilibrium import SlowestMode
@@ -62,6 +63,17 @@ class Workload:
         tokens, targets = self.corpus(batch or self.batch).batch(self.steps)
         device = torch.get_default_device()
         return tokens.to(device), targets.to(device)
+
+    def exact(self, penalties: Sequence[Penalty] | None = None, batch: int | None = None) -> Tensor:
+        """The exact gradient of that model on that batch."""
+        return _exact(self, penalties, batch or self.batch, str(torch.get_default_device()))
+
+
+@functools.lru_cache(maxsize=8)
+def _exact(
+    workload: Workload, penalties: Sequence[Penalty] | None, batch: int, device: str
+) -> Tensor:
+    return exact_gradient(_trained(workload, penalties, device), *workload.sample(batch))
 
 
 @functools.lru_cache(maxsize=2)
