@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 5;
+  return 6;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -73,13 +73,18 @@ EXPORT void tapeless_tdp(int level, const tapeless::TdpCall* call) {
 // Scratch of up to this size comes from the stack, which spares a small call its allocation.
 constexpr int64_t kFoldStackBytes = 64 << 10;
 
-// Returns zero, or else the bytes of scratch that it must be called again with.
-EXPORT int64_t tapeless_fold(int level, const tapeless::FoldCall* call, void* scratch) {
+// Zero if the stack will do.
+EXPORT int64_t tapeless_fold_scratch_bytes(int level, const tapeless::FoldCall* call) {
   static constexpr int64_t (*sizes[])(const tapeless::FoldCall&) =
       KERNELS_BY_LEVEL(fold_scratch_bytes);
-  static constexpr void (*kernels[])(const tapeless::FoldCall&, void*) = KERNELS_BY_LEVEL(fold);
   const int64_t needed = sizes[level](*call);
-  if (!scratch && needed > kFoldStackBytes) {
+  return needed > kFoldStackBytes ? needed : 0;
+}
+
+// Returns zero, or else the bytes of scratch that it must be called again with.
+EXPORT int64_t tapeless_fold(int level, const tapeless::FoldCall* call, void* scratch) {
+  static constexpr void (*kernels[])(const tapeless::FoldCall&, void*) = KERNELS_BY_LEVEL(fold);
+  if (const int64_t needed = scratch ? 0 : tapeless_fold_scratch_bytes(level, call)) {
     return needed;
   }
   alignas(64) char stack[kFoldStackBytes];

@@ -33,5 +33,5 @@ def write_json(path: Path, document: object) -> None:
 
 def write_figure(path: Path, figure: "Figure") -> None:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=120)
+    figure.savefig(image, format=path.suffix[1:] or "png", dpi=120)
     write_atomically(path, image.getvalue())

@@ -3,11 +3,14 @@
 import ctypes
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib import resources
+from typing import cast
 
 import torch
 
+from tapeless import dry_run
 from tapeless.errors import BackendError
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -15,7 +18,7 @@ INSTRUCTION_SET_VARIABLE = "TAPELESS_ISA"
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
 _FILE_NAME = "libtapeless_native.so"
-_INTERFACE_VERSION = 5
+_INTERFACE_VERSION = 6
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ def load() -> Library | Unavailable:
         return Unavailable("the native library is from another version; reinstall tapeless")
     functions.tapeless_butterfly_scratch_bytes.restype = ctypes.c_int64
     functions.tapeless_fold.restype = ctypes.c_int64
+    functions.tapeless_fold_scratch_bytes.restype = ctypes.c_int64
     functions.tapeless_spin_multiply_adds.restype = ctypes.c_int64
     level = min(functions.tapeless_highest_level(), ceiling)
     return Library(functions, level, _share_openmp(functions))
@@ -60,7 +64,20 @@ def require() -> Library:
     loaded = load()
     if isinstance(loaded, Unavailable):
         raise BackendError(f"The native back end cannot run: {loaded.reason}.")
+    if dry_run.state.is_active:
+        return replace(loaded, functions=cast(ctypes.CDLL, _Idle(loaded.functions)))
     return loaded
+
+
+class _Idle:
+    """Kernels that say how much scratch they need, and touch no memory."""
+
+    def __init__(self, functions: ctypes.CDLL) -> None:
+        self.tapeless_butterfly_scratch_bytes = functions.tapeless_butterfly_scratch_bytes
+        self.tapeless_fold = lambda *call: functions.tapeless_fold_scratch_bytes(*call[:2])
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        return lambda *_: 1
 
 
 def _level_ceiling() -> int:

@@ -27,7 +27,7 @@ def both_passes(
 
     def forward_share() -> float:
         # Left out: the steps that compile, measure the peak and count what is saved.
-        return statistics.median(shares[3:])
+        return statistics.median(shares[4:])
 
     step()
     return Trial(step, comparable=comparable, forward_share=forward_share)

@@ -20,7 +20,7 @@ from tapeless.bench.target import CPU, Target, building_on
 from tapeless.checking.gradients import relative_error
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.process import growth_bytes
-from tapeless.measure.saved import saved_for_backward
+from tapeless.measure.profile import footprint_of
 from tapeless.measure.timing import time_interleaved
 
 
@@ -105,7 +105,7 @@ def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None
         row.status, row.note = "mismatch", f"the result differs from the first by {error:.1e}"
     results.clear()
     if case.saved_bytes:
-        row.metrics["saved_bytes"], _ = saved_for_backward(trial.step, None)
+        row.metrics["saved_bytes"] = footprint_of(trial.step).saved_bytes
     if case.process_growth:
         row.metrics["process_growth_bytes"] = growth_bytes(trial.step)
 

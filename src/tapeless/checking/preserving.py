@@ -1,18 +1,14 @@
 """Leaving a module as it was found."""
 
-import operator
-import random
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tapeless.replay.ambient import RandomState
+from tapeless.measure.containers import MUTABLE, contents_of, keeping_random_state, restore
 
 
 @contextmanager
@@ -22,21 +18,17 @@ def preserving(root: nn.Module, arguments: object) -> Iterator[Callable[[Tensor]
     Yields a test of whether a tensor is one found on entry, with the contents that it had.
     """
     copies: dict[int, Tensor] = {}
+    values = _reachable([root, arguments])
     with ExitStack() as on_exit:
-        for value in _reachable([root, arguments]):
+        for value in values:
             if isinstance(value, Tensor):
                 # Weights too: Embedding's max_norm, for one, rewrites them during forward.
                 copies[id(value)] = value.detach().clone()
                 on_exit.callback(_restore_tensor, value, copies[id(value)])
-            elif isinstance(value, torch.Generator):
-                on_exit.callback(value.set_state, value.get_state())
-            elif isinstance(value, random.Random):
-                on_exit.callback(value.setstate, value.getstate())
-            elif isinstance(value, dict | list | set | deque):
-                on_exit.callback(_restore_container, value, _contents(value))
-        on_exit.callback(random.setstate, random.getstate())
-        on_exit.callback(np.random.set_state, np.random.get_state())
-        on_exit.callback(RandomState({copy.device for copy in copies.values()}).apply())
+            elif isinstance(value, MUTABLE):
+                on_exit.callback(restore, value, contents_of(value))
+        devices = {copy.device for copy in copies.values()}
+        on_exit.enter_context(keeping_random_state(values, devices))
         yield lambda tensor: id(tensor) in copies and _equal(tensor, copies[id(tensor)])
 
 
@@ -52,29 +44,9 @@ def _reachable(pending: list[Any]) -> list[Any]:
             pending += [*value.children(), *value.parameters(False), *value.buffers(False)]
         if isinstance(value, nn.Module | SimpleNamespace):
             pending.append(vars(value))
-        elif isinstance(value, dict | list | set | deque | tuple):
-            pending += _contents(value)
+        elif isinstance(value, (*MUTABLE, tuple)):
+            pending += contents_of(value)
     return list(found.values())
-
-
-def _contents(container: Any) -> list[Any]:
-    """The items; for a dict, its keys and then its values."""
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _restore_container(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        count = len(contents) // 2
-        for key, value in zip(contents[:count], contents[count:], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
 
 
 def _restore_tensor(tensor: Tensor, copy: Tensor) -> None:

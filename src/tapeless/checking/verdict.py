@@ -14,8 +14,11 @@ from tapeless.checking.gradients import errors_by_tensor, gradients, relative_er
 from tapeless.checking.preserving import preserving
 from tapeless.checking.switching import replaying_folds, switched
 from tapeless.errors import ConvergenceError, ReplayError
+from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.patches import ProfilerBusy
+from tapeless.measure.units import format_bytes
 from tapeless.replay.audit import UnreplayedInvert, WatchedInvert
-from tapeless.strategies import Store, Strategy
+from tapeless.strategies import Invert, Store, Strategy
 
 _TOLERANCE_IN_EPSILONS = 8
 # Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.
@@ -40,6 +43,10 @@ class CheckResult:
     """How many branch calls were replayed. With none, it says nothing about reversible layers."""
     problem: str | None
     """Why ``ok`` is false."""
+    peak_bytes: int | None = None
+    """Of forward and backward, gradients included. None after a failure, or inside a profiler."""
+    stored_peak_bytes: int | None = None
+    """The same under ``Store()``."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -49,6 +56,9 @@ class CheckResult:
             f"gradient error {self.gradient_error:.1e}, "
             f"reconstruction error {self.reconstruction_error:.1e}, {self.replays} replays"
         )
+        if self.peak_bytes is not None and self.stored_peak_bytes is not None:
+            own, stored = map(format_bytes, (self.peak_bytes, self.stored_peak_bytes))
+            figures += f"\npeak memory {own}, against {stored} with everything stored"
         return f"ok: {figures}" if self.ok else f"FAILED: {figures}\n{self.problem}"
 
 
@@ -56,7 +66,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     """Compare the gradients of ``module(*args, **kwargs)`` with those of stored autograd.
 
     Gradients are taken for every parameter and argument that requires one. The module runs
-    three or four times from the same random state, mostly with all activations stored, so use a
+    four or five times from the same random state, mostly with all activations stored, so use a
     small batch. Its parameters, ``.grad``s, buffers and attributes, the arguments and the random
     state are left as they were. Equilibrium layers are compared with ``Implicit()`` at the default
     tolerance, and raise ``ConvergenceError`` if that does not converge.
@@ -68,7 +78,10 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     if torch.is_inference_mode_enabled():
         raise ValueError("check takes gradients, so call it outside torch.inference_mode().")
 
-    stored = _run(module, args, kwargs, Store())
+    try:
+        stored = _run(module, args, kwargs, Store(), measures=True)
+    except ProfilerBusy:
+        stored = _run(module, args, kwargs, Store())
     watched = WatchedInvert()
     problem: str | None
     try:
@@ -91,12 +104,21 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
         problem = problem or equilibria.wrong_gradient(module, gradient_error)
     if problem is None and watched.largest_error:
         problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
+    peak = None
+    if problem is None and stored.peak_bytes is not None:
+        # The watched run kept a copy of every state, so its memory says nothing.
+        try:
+            peak = _run(module, args, kwargs, Invert(), measures=True).peak_bytes
+        except ReplayError as error:
+            gradient_error, problem = math.inf, str(error)
     return CheckResult(
         ok=problem is None,
         gradient_error=gradient_error,
         reconstruction_error=watched.largest_error,
         replays=watched.replays,
         problem=problem,
+        peak_bytes=peak,
+        stored_peak_bytes=stored.peak_bytes,
     )
 
 
@@ -105,10 +127,16 @@ class _Outcome(NamedTuple):
     gradients: list[Tensor]
     state: dict[str, Tensor]
     """The weights and buffers that the run changed."""
+    peak_bytes: int | None
 
 
 def _run(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], strategy: Strategy
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    strategy: Strategy,
+    *,
+    measures: bool = False,
 ) -> _Outcome:
     inputs: dict[str, Tensor] = {
         name: weight for name, weight in module.named_parameters() if weight.requires_grad
@@ -130,14 +158,23 @@ def _run(
     with (
         torch.enable_grad(),
         preserving(module, (args, kwargs)) as is_unchanged,
-        switched(module, strategy, stores_folds=not isinstance(strategy, WatchedInvert)),
+        switched(module, strategy, stores_folds=isinstance(strategy, Store | UnreplayedInvert)),
     ):
         equilibria.prepare(module, exact=isinstance(strategy, Store))
         args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
-        found = gradients(module(*args, **kwargs), list(inputs.values()))
+        found: list[Tensor] = []
+
+        def step() -> None:
+            found.extend(gradients(module(*args, **kwargs), list(inputs.values())))
+
+        peak = None
+        if measures:
+            peak = peak_bytes(step, warm_up=False)
+        else:
+            step()
         tensors = (*module.named_parameters(), *module.named_buffers())
         state = {name: each.detach().clone() for name, each in tensors if not is_unchanged(each)}
-    return _Outcome(list(inputs), found, state)
+    return _Outcome(list(inputs), found, state, peak)
 
 
 def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:

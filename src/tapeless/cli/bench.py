@@ -10,7 +10,17 @@ from rich.console import Console
 
 from tapeless import heap
 from tapeless.backends import environment
-from tapeless.bench import butterfly, equilibrium, fold, plots, reversible, runner, tables, tdp
+from tapeless.bench import (
+    butterfly,
+    equilibrium,
+    fold,
+    measure,
+    plots,
+    reversible,
+    runner,
+    tables,
+    tdp,
+)
 from tapeless.bench.schema import Row, Section
 from tapeless.bench.target import Target, building_on
 from tapeless.errors import CommandError
@@ -22,6 +32,7 @@ PARTS = {
     "tdp": tdp,
     "fold": fold,
     "equilibrium": equilibrium,
+    "measure": measure,
 }
 
 

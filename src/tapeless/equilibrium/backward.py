@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
+from tapeless.eager import never_compiled
 from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.report import SolveReport, Status
@@ -16,7 +18,6 @@ from tapeless.equilibrium.samples import ratio, scaled, sizes, spread, zeroed
 from tapeless.equilibrium.solvers import Solver
 from tapeless.errors import ReplayError, TapelessError
 from tapeless.ops.routing import is_batched, is_transformed
-from tapeless.replay.eager import never_compiled
 
 _ROUNDING_IN_EPSILONS = 100
 
@@ -96,7 +97,7 @@ def _adjoint(
         # Fused and compiled kernels round otherwise than those of a rehearsal.
         rounding = _ROUNDING_IN_EPSILONS * torch.finfo(state.dtype).eps
         slack = max(backward.solver.tolerance(state.dtype), rounding)
-        if (sizes(point.value - value) > slack * (sizes(state) + sizes(value))).any():
+        if dry_run.ever(sizes(point.value - value) > slack * (sizes(state) + sizes(value))):
             raise ReplayError(
                 "The force gave another result in backward than in forward, so the fixed point's "
                 "gradient would be wrong. Look for a private random generator inside it, or for a "
@@ -111,4 +112,4 @@ def _multiple(gradient: Tensor, slope: Tensor) -> Tensor | None:
     factors = ratio((gradient * slope).flatten(1).sum(1, dtype=wide.dtype), wide.square())
     rest = sizes(gradient - scaled(slope, factors))
     allowed = min(_ROUNDING_IN_EPSILONS * torch.finfo(slope.dtype).eps, 1e-2) * sizes(gradient)
-    return factors if (rest <= allowed).all() else None
+    return None if dry_run.ever(~(rest <= allowed)) else factors

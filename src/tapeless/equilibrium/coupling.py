@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.progress import Problem
 from tapeless.equilibrium.report import Solution
@@ -54,7 +55,7 @@ def couples_samples(jacobian: Jacobian, state: Tensor) -> bool:
     factors = 2.0 ** (4 * _scattered(state)).floor()
     expected = scaled(jacobian.vjp(direction), factors)
     gap = sizes(jacobian.vjp(scaled(direction, factors)) - expected)
-    return bool((gap > 4 * torch.finfo(state.dtype).eps * sizes(expected)).any())
+    return dry_run.ever(gap > 4 * torch.finfo(state.dtype).eps * sizes(expected))
 
 
 def _moves_others(problem: Problem, state: Tensor) -> bool:

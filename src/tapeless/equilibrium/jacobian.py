@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.samples import probe
 from tapeless.errors import TapelessError
 
@@ -73,7 +74,7 @@ class AutogradJacobian:
         (pushed,) = torch.autograd.grad(pulled, left, right, retain_graph=True)
         # A backward that autograd cannot see into drops out of the second one without an error.
         terms = torch.stack([pulled * right, -left * pushed]).detach()
-        if terms.sum().abs() > _ADJOINTNESS_TOLERANCE * terms.norm():
+        if dry_run.ever(terms.sum().abs() > _ADJOINTNESS_TOLERANCE * terms.norm()):
             raise TapelessError(_SECOND_BACKWARD.format("a part of that is not differentiable"))
         return pulled, left
 

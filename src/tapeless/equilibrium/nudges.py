@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.samples import probe, sizes
 
@@ -48,7 +49,7 @@ class Scales:
         """The residual at which rounding stops the phases."""
         pushes = (nudges * self.steepness).masked_fill(self.steepness == 0, math.inf)
         noise = self._stiffness * torch.finfo(self._point.state.dtype).eps * self._size
-        if tol and (_CLEAR_OF_ROUNDING * noise > tol * pushes).any():
+        if tol and dry_run.ever(_CLEAR_OF_ROUNDING * noise > tol * pushes):
             noise = torch.fmax(noise, _FLOOR_OVER_NOISE * _rounding(self._point))
         return (noise / pushes).nan_to_num(0).clamp(max=_HIGHEST_FLOOR)
 

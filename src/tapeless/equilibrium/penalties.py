@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.point import Point
 from tapeless.equilibrium.samples import normalised, sizes
 from tapeless.options import at_least, positive, require_magnitude
@@ -64,7 +65,10 @@ class SlowestMode(Penalty):
             for _ in range(self.power_steps + 1):
                 mode = normalised(image)
                 image = torch.add(mode, point.jacobian.vjp(mode), alpha=step)
-            slow = (sizes(image) > self.limit).nonzero().flatten()
+            is_slow = sizes(image) > self.limit
+        if dry_run.state.is_active:  # The case that needs most memory.
+            is_slow = torch.ones(len(image), dtype=torch.bool, device=image.device)
+        slow = is_slow.nonzero().flatten()
         if not len(slow):
             return point.state.new_zeros(())
         # Only the slow samples need a graph, unless dropout would then draw other masks for them.

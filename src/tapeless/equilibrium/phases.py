@@ -10,6 +10,7 @@ import cmath
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.force import uncompiled
 from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.point import Point, Slope
@@ -37,7 +38,7 @@ class Phases:
         self._nudges = spread(nudges.to(point.state.dtype), point.state)
         # Without a slope there is nothing to solve, and any rounding would count as infinite.
         idle = sizes(point.grouped(slope.value)) == 0
-        self._idle = idle if idle.any() else None
+        self._idle = idle if dry_run.ever(idle) else None
         self._correct, self._track = correct, track
         self._real = [1.0] if points % 2 else [1.0, -1.0]
         self._complex = [cmath.exp(2j * cmath.pi * k / points) for k in range(1, (points + 1) // 2)]
@@ -110,5 +111,5 @@ def require_holomorphic(point: Point) -> None:
     except (RuntimeError, TypeError, ValueError) as error:
         raise TypeError(_NOT_HOLOMORPHIC.format(f"that failed ({error})")) from error
     expected = point.jacobian.jvp(step)
-    if (sizes(found.imag - expected) > 1e-3 * sizes(expected)).any():
+    if dry_run.ever(sizes(found.imag - expected) > 1e-3 * sizes(expected)):
         raise TapelessError(_NOT_HOLOMORPHIC.format("it is not holomorphic in the state"))

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.report import Solution, SolveReport, Status
 from tapeless.equilibrium.samples import as_real, sizes
 
@@ -58,7 +59,7 @@ class Progress:
         self.force = self._flatten(problem.force(start) if problem.drive is None else problem.drive)
         self.first_size = self._choose_units()
         self.tol = np.full(self._groups, float(tol))
-        if problem.floor is not None and tol:
+        if problem.floor is not None and tol and not dry_run.state.is_active:
             self.tol = np.fmax(to_host(problem.floor), self.tol)
         self.least_scale = self.most_scale = self.first_size
         if problem.drive is None:
@@ -109,6 +110,8 @@ class Progress:
 
     def finish(self, *, rewind: bool) -> Solution:
         """``rewind`` gives each unconverged group its state of least force, not its last."""
+        if dry_run.state.is_active:
+            self.met[:] = True
         rewound = (self.dead | (~self.met & ~self.at_best & rewind)) & ~self._non_finite
         if rewound.any():
             self.state = choose(rewound, self.best_state, self.state)
@@ -182,6 +185,8 @@ def lengths(flat: Tensor) -> Array:
 
 
 def to_host(values: Tensor) -> Array:
+    if dry_run.state.is_active:
+        return np.ones(values.shape)
     return values.numpy(force=True).astype(np.float64)
 
 

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.equilibrium.nudges import Scales
 from tapeless.equilibrium.phases import Phases, require_holomorphic
 from tapeless.equilibrium.point import Point, Slope
@@ -89,7 +90,7 @@ class Propagation(AdjointRule):
         # A bare slope has no scale, and the state's size is only a guess at one.
         suspect = ~solution.report.converged | ~(misfit <= _SUSPECT_MISFIT + allowed)
         suspect &= (scales.own / scales.unit).log().abs() > math.log(_OTHER_REACH)
-        if slope.at is None and solver.tol != 0 and suspect.any():
+        if slope.at is None and solver.tol != 0 and dry_run.ever(suspect):
             other = self._repeated(point, slope, solver, scales, scales.unit)
             no_better = solution.report.converged & (misfit <= _misfit(point, slope, other.state))
             solution = _chosen(suspect & other.report.converged & ~no_better, other, solution)

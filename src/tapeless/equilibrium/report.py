@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.errors import ConvergenceError
 
 
@@ -72,7 +73,7 @@ _CAUSES = {
 
 def require_converged(report: SolveReport, solve: str, advice: str, excused: Tensor | None) -> None:
     failed = ~report.converged if excused is None else ~(report.converged | excused)
-    if not failed.any():
+    if not dry_run.ever(failed):
         return
     worst = int(report.residual.nan_to_num(float("inf")).masked_fill(~failed, -1).argmax())
     cause, remedy = _CAUSES[Status(int(report.status[worst]))]

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import torch
 
+from tapeless import dry_run
 from tapeless.backends import selection
 from tapeless.equilibrium.mixing import Mixer
 from tapeless.equilibrium.native import NativeMixer
@@ -19,6 +20,8 @@ _DEFAULT_TOLERANCES = {
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
 }
+# Memory has stopped growing by then.
+_DRY_STEPS = 6
 
 
 class Solver:
@@ -34,6 +37,9 @@ class Solver:
 
     def _iterate(self, progress: Progress) -> Solution:
         raise NotImplementedError
+
+    def _step_limit(self) -> int:
+        return min(self.max_steps, _DRY_STEPS) if dry_run.state.is_active else self.max_steps
 
     def tolerance(self, dtype: torch.dtype) -> float:
         return _DEFAULT_TOLERANCES[dtype.to_real()] if self.tol is None else self.tol
@@ -71,7 +77,7 @@ class Euler(Solver):
     def _iterate(self, progress: Progress) -> Solution:
         if self.min_steps:
             progress.moving = ~progress.dead
-        left, count = self.max_steps, self.min_steps or self.check_every
+        left, count = self._step_limit(), self.min_steps or self.check_every
         while left and progress.moving.any():
             for _ in range(min(count, left)):
                 target = torch.add(progress.state, progress.force, alpha=self.step)
@@ -108,7 +114,7 @@ class Anderson(Solver):
         is_native = selection.select(progress.state.device) == "native"
         kind = NativeMixer if is_native and not is_traced(progress.state, progress.force) else Mixer
         mixer = kind(progress, self.step or progress.problem.step, self.history)
-        for _ in range(self.max_steps):
+        for _ in range(self._step_limit()):
             if not progress.moving.any():
                 break
             progress.advance(mixer.propose())

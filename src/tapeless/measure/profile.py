@@ -1,49 +1,77 @@
 """The memory and time of one training step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
-from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.accounting import account
+from tapeless.measure.allocations import AllocatorLog
+from tapeless.measure.footprint import Footprint
+from tapeless.measure.observer import Observer
+from tapeless.measure.patches import exclusively
+from tapeless.measure.phases import time_phases
 from tapeless.measure.process import growth_bytes
-from tapeless.measure.saved import saved_for_backward
-from tapeless.measure.timing import time_interleaved
-from tapeless.measure.units import format_bytes, format_seconds
+
+Step = Callable[[], object]
 
 _TIMED_CALLS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
-    peak_bytes: int
-    """The most tensor memory alive during the step, above what was alive before it."""
-    saved_bytes: int
-    """The most distinct storage held for backward at one time, parameters aside."""
-    saved_tensors: int
-    """How many times autograd was given a tensor to keep."""
+class Profile(Footprint):
+    """What ``profile`` measured. Print it, ``plot`` it, or ``save`` it and ``load`` it again."""
+
+    _format = "tapeless.profile"
+
     process_growth_bytes: int
     """How far the process's resident memory rose."""
     seconds: float
     """The median time of a step, with no measuring of memory under way."""
-
-    def __str__(self) -> str:
-        return (
-            f"peak tensor memory  {format_bytes(self.peak_bytes)}\n"
-            f"saved for backward  {format_bytes(self.saved_bytes)} ({self.saved_tensors} saves)\n"
-            f"process growth      {format_bytes(self.process_growth_bytes)}\n"
-            f"time                {format_seconds(self.seconds)}"
-        )
+    forward_seconds: float = 0.0
+    """The part of it that leads up to a backward pass; all of it, if there is none."""
+    backward_seconds: float = 0.0
+    update_seconds: float = 0.0
+    """The part after the last backward pass, such as the optimizer's."""
 
 
-def profile(step: Callable[[], object], *, model: nn.Module | None = None) -> Profile:
+def profile(step: Step, *, model: nn.Module | None = None) -> Profile:
     """Measure ``step``, a function of no arguments that runs forward and, usually, backward.
 
     ``step`` is called seven times, and its side effects, such as an optimizer's, happen each time.
-    The first call only warms up, so gradients that stay allocated between steps are not part of
-    the peak. ``model``'s weights are left out of ``saved_bytes`` even where the step reaches them
-    through a detached alias.
+    Memory is that of the third call, so gradients and optimizer state that stay allocated between
+    steps are in ``before``, and no part of ``peak_bytes``. With ``model``, memory is attributed to
+    its modules by name, and its weights are known even behind a detached alias.
     """
+    require_arguments(step, model)
+    return profile_all({"": (step, model)}, _TIMED_CALLS)[""]
+
+
+def profile_all(
+    steps: Mapping[str, tuple[Step, nn.Module | None]], timed_calls: int = _TIMED_CALLS
+) -> dict[str, Profile]:
+    """The steps are timed in turns, so that a change in the machine's speed hits all alike."""
+    fields: dict[str, dict[str, Any]] = {}
+    with exclusively():
+        AllocatorLog.require_free_profiler()
+        for name, (step, model) in steps.items():
+            # Unwatched, so that nothing is compiled with our patches in it.
+            step()
+            fields[name] = _observed(step, model) | {"process_growth_bytes": growth_bytes(step)}
+        times = time_phases({name: step for name, (step, _) in steps.items()}, timed_calls)
+    for name in steps:
+        fields[name].update(times[name])
+    return {name: Profile(**fields[name]) for name in steps}
+
+
+def footprint_of(step: Step, model: nn.Module | None = None) -> Footprint:
+    """A profile's memory figures alone, from two calls of a step that is warm."""
+    with exclusively():
+        return Footprint(**_observed(step, model))
+
+
+def require_arguments(step: object, model: object) -> None:
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
             f"step must be a function of no arguments, but got a {type(step).__name__}. Pass, for "
@@ -51,12 +79,11 @@ def profile(step: Callable[[], object], *, model: nn.Module | None = None) -> Pr
         )
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}.")
-    peak = peak_bytes(step)
-    saved_bytes, saved_tensors = saved_for_backward(step, model)
-    return Profile(
-        peak_bytes=peak,
-        saved_bytes=saved_bytes,
-        saved_tensors=saved_tensors,
-        process_growth_bytes=growth_bytes(step),
-        seconds=time_interleaved({"step": step}, _TIMED_CALLS)["step"].median,
-    )
+
+
+def _observed(step: Step, model: nn.Module | None) -> dict[str, Any]:
+    log = AllocatorLog()
+    observer = Observer(log, model)
+    with log.recording():
+        observer.run(step)
+    return account(log.events(), observer)

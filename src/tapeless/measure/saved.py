@@ -1,92 +1,129 @@
-"""What is held for backward."""
+"""Seeing every tensor that autograd saves, whatever hooks the step has of its own."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch._C import _autograd
+from torch.utils._pytree import tree_leaves
 
-from tapeless import holdings
+from tapeless.eager import never_compiled_hook
+from tapeless.measure.backward import Backward
+from tapeless.measure.patches import replaced
+from tapeless.measure.storages import storages_of
 
-
-def saved_for_backward(step: Callable[[], object], model: nn.Module | None) -> tuple[int, int]:
-    """The most bytes of distinct storage held at once, and how many times a tensor was saved."""
-    ledger = _Ledger(model)
-    with saved_tensors_hooks(ledger.save, _Receipt.unpack), holdings.listening(ledger.hold):
-        step()
-    return ledger.most_bytes, ledger.saves
+_Hook = Callable[[Any], Any]
 
 
-class _Ledger:
-    def __init__(self, model: nn.Module | None) -> None:
-        weights = () if model is None else model.parameters()
-        self._weights = {key for weight in weights for key, _ in _storages(weight)}
-        self._holders: Counter[int] = Counter()
-        self._bytes = 0
-        self.most_bytes = 0
-        self.saves = 0
+class Listener(Protocol):
+    def sees_this_thread(self) -> bool: ...
 
-    def save(self, tensor: Tensor) -> "_Receipt":
-        self.saves += 1
-        return self.hold(tensor)
+    def offered(self, tensor: Tensor) -> None:
+        """An operator has saved this, though a hook may drop it."""
 
-    def hold(self, tensor: Tensor) -> "_Receipt":
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        storages = [
-            (key, size)
-            for key, size in _storages(tensor)
-            if not is_weight and key not in self._weights
-        ]
-        for key, size in storages:
-            self._bytes += 0 if self._holders[key] else size
-            self._holders[key] += 1
-        self.most_bytes = max(self.most_bytes, self._bytes)
-        return _Receipt(self, tensor.detach(), storages)
-
-    def release(self, storages: list[tuple[int, int]]) -> None:
-        for key, size in storages:
-            self._holders[key] -= 1
-            self._bytes -= 0 if self._holders[key] else size
+    def kept(self, tensors: list[Tensor]) -> object:
+        """One save holds these, for as long as the result is alive."""
 
 
-class _Receipt:
-    def __init__(self, ledger: _Ledger, tensor: Tensor, storages: list[tuple[int, int]]) -> None:
-        self._ledger = ledger
-        self._tensor = tensor
-        self._storages = storages
-        self._version = 0 if tensor.is_inference() else tensor._version
+class SavedTensors:
+    """Only the innermost hooks get a tensor, so each pair that is pushed is wrapped."""
 
-    def unpack(self) -> Tensor:
-        # Autograd skips its own check of this for tensors that went through hooks.
-        if self._tensor._version != self._version:
-            raise RuntimeError(
-                "A tensor needed for the gradient was modified by an in-place operation."
-            )
-        return self._tensor
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._push = _autograd._push_saved_tensors_default_hooks
+        self._disable = _autograd._saved_tensors_hooks_disable
+        self._enable = _autograd._saved_tensors_hooks_enable
+        self._is_aside = self._has_missed_saves = False
 
-    def __del__(self) -> None:
-        self._ledger.release(self._storages)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = _autograd._top_saved_tensors_default_hooks(True)
+        self._own = self._wrapped(*(outer or (_keep, _unchanged)), counts=True)
+        with ExitStack() as stack:
+            self._push(*self._own)
+            stack.callback(_autograd._pop_saved_tensors_default_hooks)
+            for name, replacement in (
+                ("_push_saved_tensors_default_hooks", self._push_wrapped),
+                ("_saved_tensors_hooks_disable", self._step_aside),
+                ("_saved_tensors_hooks_enable", self._step_back),
+            ):
+                stack.enter_context(replaced(_autograd, name, replacement))
+            yield
+
+    def find_missed(self, backward: Backward) -> list[object]:
+        """Receipts for what was saved under ``torch.func``, which allows no hooks."""
+        if not self._has_missed_saves:
+            return []
+        saves = (each for node in backward.nodes() for each in _saves_of(node))
+        tensors = [each.data for each in saves if each.unpack_hook is None]
+        return [self._pack_missed(each) for each in tensors if each is not None]
+
+    def _pack_missed(self, tensor: Tensor) -> object:
+        self._listener.offered(tensor)
+        return self._listener.kept([tensor])
+
+    def _wrapped(self, pack: _Hook, unpack: _Hook, *, counts: bool) -> tuple[_Hook, _Hook]:
+        @never_compiled_hook
+        def pack_watched(tensor: Tensor) -> tuple[object, object]:
+            self._listener.offered(tensor)
+            packed = pack(tensor)
+            if not counts:
+                return packed, None
+            held = [tensor] if pack is _keep else _tensors_in(packed, tensor)
+            return packed, self._listener.kept(held) if held else None
+
+        @never_compiled_hook
+        def unpack_watched(pair: tuple[object, object]) -> Any:
+            return unpack(pair[0])
+
+        return pack_watched, unpack_watched
+
+    @never_compiled_hook
+    def _push_wrapped(self, pack: _Hook, unpack: _Hook) -> None:
+        # The compiler looks for hooks that are modules, to build them into its graphs.
+        if self._listener.sees_this_thread() and not isinstance(pack, nn.Module):
+            # What a checkpoint's hooks hold during backward is recomputed, and was not kept for it.
+            in_backward = torch._C._current_graph_task_id() != -1
+            pack, unpack = self._wrapped(pack, unpack, counts=not in_backward)
+        self._push(pack, unpack)
+
+    @never_compiled_hook
+    def _step_aside(self, *arguments: Any) -> None:
+        if _autograd._top_saved_tensors_default_hooks(True) == self._own:
+            _autograd._pop_saved_tensors_default_hooks()
+            self._is_aside = self._has_missed_saves = True
+        self._disable(*arguments)
+
+    @never_compiled_hook
+    def _step_back(self) -> None:
+        self._enable()
+        if self._is_aside and self._listener.sees_this_thread():
+            self._push(*self._own)
+            self._is_aside = False
 
 
-def _storages(tensor: Tensor) -> Iterator[tuple[int, int]]:
-    """The identity and size of each storage behind ``tensor``."""
-    if is_traceable_wrapper_subclass(tensor):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    elif tensor.is_mkldnn:
-        yield torch.ops.mkldnn.data_ptr(tensor), tensor.numel() * tensor.element_size()
-        return
-    else:
-        storage = tensor.untyped_storage()
-        yield storage._cdata, storage.nbytes()
-        return
-    for part in parts:
-        if isinstance(part, Tensor):
-            yield from _storages(part)
+def _tensors_in(packed: object, original: Tensor) -> list[Tensor]:
+    """An alias of the original is given as the original, which may be known as a weight."""
+    found = [each for each in tree_leaves(packed) if isinstance(each, Tensor)]
+    return [original if storages_of(each) == storages_of(original) else each for each in found]
+
+
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), 0 if tensor.is_inference() else tensor._version
+
+
+def _unchanged(kept: tuple[Tensor, int]) -> Tensor:
+    tensor, version = kept
+    # Autograd skips its own check of this for tensors that went through hooks.
+    if not tensor.is_inference() and tensor._version != version:
+        raise RuntimeError(
+            "A tensor needed for the gradient was modified by an in-place operation."
+        )
+    return tensor
+
+
+def _saves_of(node: Any) -> list[Any]:
+    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    return [each for each in tree_leaves(fields) if each is not None]

@@ -38,6 +38,18 @@ def time_interleaved(
     before_turn: Callable[[], None] = lambda: None,
     device: torch.device | None = None,
 ) -> dict[str, Timing]:
+    """The median and quartiles of ``time_turns``."""
+    turns = time_turns(steps, rounds, turn_seconds, before_turn, device)
+    return {name: _summarise(seconds) for name, seconds in turns.items()}
+
+
+def time_turns(
+    steps: Mapping[str, Callable[[], object]],
+    rounds: int,
+    turn_seconds: float = 0.0,
+    before_turn: Callable[[], None] = lambda: None,
+    device: torch.device | None = None,
+) -> dict[str, list[float]]:
     """Call the warmed-up steps in turn, so that a change in the machine's speed hits all alike.
 
     In each of its turns a step is called until ``turn_seconds`` have passed, and at least once.
@@ -50,7 +62,7 @@ def time_interleaved(
         for name in reversed(names) if turn % 2 else names:
             before_turn()
             seconds[name].append(_time_turn(steps[name], turn_seconds, device))
-    return {name: _summarise(seconds[name]) for name in names}
+    return seconds
 
 
 def _time_turn(step: Callable[[], object], left: float, device: torch.device | None) -> float:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from tapeless import dry_run
+from tapeless.eager import never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SlowestMode, Status
 from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
@@ -22,7 +24,6 @@ from tapeless.models.output import ModelOutput
 from tapeless.nn.equilibrium import OnFailure, Relaxing
 from tapeless.ops.arguments import require_dense
 from tapeless.options import require_flag, require_magnitude
-from tapeless.replay.eager import never_compiled
 
 _POSITION_DEVIATION = 0.5
 _HEAD_GAIN = 0.3
@@ -165,13 +166,13 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         if targets.is_floating_point() or targets.is_complex():
             raise TypeError(f"targets must be integers, but got {targets.dtype}.")
         targets = targets.long()
-        self._require_in_vocabulary("targets", targets[targets != IGNORED])
+        self._require_in_vocabulary("targets", targets.masked_fill(targets == IGNORED, 0))
         return targets
 
     def _require_in_vocabulary(self, name: str, tokens: Tensor) -> None:
-        outside = tokens[(tokens < 0) | (tokens >= self.vocab)]
-        if len(outside):
+        outside = (tokens < 0) | (tokens >= self.vocab)
+        if dry_run.ever(outside):
             raise ValueError(
                 f"{name} must lie between 0 and {self.vocab - 1}, as vocab is {self.vocab}, but "
-                f"one is {int(outside[0])}."
+                f"one is {int(tokens[outside][0])}."
             )

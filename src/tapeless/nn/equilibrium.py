@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SolveReport
 from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
@@ -19,9 +20,8 @@ from tapeless.equilibrium.solvers import Solver, require_solver
 from tapeless.errors import TapelessError
 from tapeless.ops.arguments import COMPUTE_TYPES, is_autocasting, require_dense
 from tapeless.ops.routing import is_transformed
-from tapeless.ops.stream import has_values
+from tapeless.ops.stream import has_kernels
 from tapeless.options import require_choice
-from tapeless.replay.eager import is_capturing_graph, never_compiled
 
 OnFailure = Literal["raise", "status"]
 
@@ -58,7 +58,7 @@ class Relaxing(nn.Module):
         require_choice("on_failure", self.on_failure, ("raise", "status"))
 
     def _refuse_tracing(self, x: Tensor) -> None:
-        if is_capturing_graph() or is_transformed() or not has_values(x):
+        if is_capturing_graph() or is_transformed() or not has_kernels(x):
             raise TapelessError(
                 f"{type(self).__name__} decides from the values how long to iterate, so it cannot "
                 "be exported, traced, run on meta tensors or put under torch.func or forward-mode "

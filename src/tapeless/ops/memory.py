@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapeless import heap
+from tapeless import dry_run, heap
 
 
 def address_to_fill(tensor: Tensor) -> int:
     """Page faults on a large, fresh result can cost more than computing it, so make them few."""
     address, size = tensor.data_ptr(), tensor.nbytes
-    if size >= heap.LARGEST_REUSED_BLOCK:
+    if size >= heap.LARGEST_REUSED_BLOCK and address:
         heap.advise_huge_pages(address, size)
     return address
 
@@ -69,4 +69,6 @@ def require_storage(tensor: Tensor) -> None:
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     a, b = first.untyped_storage(), second.untyped_storage()
+    if dry_run.state.is_active:
+        return a is b
     return a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from tapeless import dry_run
 from tapeless.errors import TapelessError
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
@@ -44,7 +45,8 @@ def is_batched(gradient: Tensor) -> bool:
 def is_traced(*tensors: Tensor) -> bool:
     """Whether the registered operator must be called, as no tracer sees a kernel's own writes."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
+        # A dry run takes the eager path, for the sake of its scratch and what it saves.
+        return torch.compiler.is_compiling() or not dry_run.state.is_active
     for tensor in tensors:
         if (
             type(tensor) not in _ORDINARY_TYPES

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tapeless.eager import never_compiled
 from tapeless.replay.ambient import Settings
-from tapeless.replay.eager import never_compiled
 from tapeless.replay.step import Step
 from tapeless.replay.strategies import Audit, couple, couple_without_tape
 from tapeless.strategies import Invert

@@ -29,25 +29,25 @@ class BufferSnapshot:
         self.copy: Tensor | None = None
         self._training = training
         self._version = 0
-        if is_lazy(buffer) or not has_values(buffer):
+        if is_lazy(buffer):
             return
         self._version = version_of(buffer)
-        if training not in _constant_in.get(buffer, ()):
+        if _is_statistics(buffer) or (
+            has_values(buffer) and training not in _constant_in.get(buffer, ())
+        ):
             self.copy = buffer.detach().clone()
 
     def seal(self) -> None:
         buffer = self.buffer
-        if is_lazy(buffer):
-            return
-        size = buffer.numel() * buffer.element_size()
-        if buffer.ndim <= 1 and size <= _STATISTICS_BYTES:
+        # Without values nothing was compared, so the buffer must not come to be trusted.
+        if is_lazy(buffer) or _is_statistics(buffer) or not has_values(buffer):
             return
         if version_of(buffer) != self._version or not self._matches_copy():
             _constant_in.pop(buffer, None)
             _seen_changing[buffer] = True
             return
         self.copy = None
-        if size > _LARGE_BYTES and buffer not in _seen_changing:
+        if _size(buffer) > _LARGE_BYTES and buffer not in _seen_changing:
             _constant_in.setdefault(buffer, set()).add(self._training)
 
     def stand_in(self) -> Tensor:
@@ -63,3 +63,11 @@ class BufferSnapshot:
         if self.copy is None or self.buffer.layout != torch.strided:
             return True
         return torch.equal(self.buffer, self.copy)
+
+
+def _size(buffer: Tensor) -> int:
+    return buffer.numel() * buffer.element_size()
+
+
+def _is_statistics(buffer: Tensor) -> bool:
+    return buffer.ndim <= 1 and _size(buffer) <= _STATISTICS_BYTES

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from tapeless.eager import never_compiled_hook
 from tapeless.errors import ReplayError
 from tapeless.ops import stream
-from tapeless.replay.eager import never_compiled_hook
 from tapeless.replay.step import Step
 
 next_node_number = torch._C._autograd._get_sequence_nr

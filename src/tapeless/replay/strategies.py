@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tapeless.backends import selection
+from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.errors import ReplayError
-from tapeless.ops.stream import has_values
-from tapeless.replay.eager import is_capturing_graph, never_compiled
+from tapeless.ops.stream import has_kernels, has_values
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.half import Half
 from tapeless.replay.step import Step
@@ -89,8 +89,8 @@ def couple_without_tape(steps: Sequence[Step], halves: Sequence[Tensor]) -> list
 def _start(halves: Sequence[Tensor]) -> tuple[str, list[Half]]:
     x = halves[0]
     backend = "reference"
-    if has_values(x):
-        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if has_kernels(x):
+        if has_values(x) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
                 f"Invert() cannot carry a {type(x).__name__} as its stream. Pass a plain tensor, "
                 "such as a DTensor's to_local(), or memory=Store()."

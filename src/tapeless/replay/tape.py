@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from tapeless import holdings
+from tapeless.eager import never_compiled, never_compiled_hook
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
 from tapeless.replay.ambient import Settings
-from tapeless.replay.eager import never_compiled, never_compiled_hook
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
 from tapeless.replay.record import Record

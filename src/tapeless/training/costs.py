@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.profile import footprint_of
 from tapeless.measure.timing import time_interleaved, time_once
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer, language
 from tapeless.strategies import Store
@@ -25,6 +25,8 @@ class Cost:
     """Of one forward and backward pass, above the weights, gradients and optimizer state."""
 
     peak_bytes: int
+    activation_bytes: int
+    """The part of the peak that is activations."""
     step_seconds: float
 
 
@@ -34,8 +36,6 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     batch = trainer.corpus.batch(0)
     steps = {"own": functools.partial(_own_step, trainer, batch)}
     if isinstance(model, EquilibriumTransformer):
-        # Torch's profiler prints a warning on the release of anything older than itself.
-        model.forward_report = model.backward_report = None
         if _storing_fits(trainer, FREE_SOLVER.max_steps):
             steps["plain"] = functools.partial(_unrolled_step, trainer, batch, model)
     elif isinstance(model, ReversibleTransformer) and model.stack.memory != Store():
@@ -43,10 +43,13 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
             steps["plain"] = functools.partial(_stored_step, trainer, batch, model)
     else:
         is_plain = True
-    peaks = {name: peak_bytes(each) for name, each in steps.items()}
+    memory = {name: footprint_of(each) for name, each in steps.items()}
     rounds = max(1, min(15, int(_TIMING_SECONDS / time_once(steps["own"]))))
     timings = time_interleaved(steps, rounds)
-    costs = {name: Cost(peaks[name], timings[name].median) for name in steps}
+    costs = {
+        name: Cost(each.peak_bytes, each.rise.activations, timings[name].median)
+        for name, each in memory.items()
+    }
     return costs["own"], costs.get("own" if is_plain else "plain")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
 from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.fold import native, reference
@@ -103,7 +104,7 @@ def _gradients(
         of_x, of_ratios = kernel.replay(x, ratios, chain, gradient, for_ratios)
     else:
         of_x, of_ratios, is_lost = kernel.unfold(x, ratios, chain, gradient, for_ratios, end)
-        if is_lost.any():
+        if dry_run.ever(is_lost):
             of_ratios = kernel.repair(x, ratios, chain, gradient, for_ratios, of_x, is_lost)
     found = [(of_x if of_x.dtype is x.dtype else of_x.to(x.dtype)) if wanted[0] else None]
     if ratio is not None and ratios is not None:

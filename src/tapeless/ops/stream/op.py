@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from tapeless import dry_run
 from tapeless.ops.memory import is_lazy
 from tapeless.ops.stream import native, reference
 from tapeless.ops.stream.reference import flatten
@@ -32,7 +33,12 @@ class Anchors(NamedTuple):
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor) or dry_run.state.is_active)
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether kernels can be called on it, if only for their allocations."""
+    return dry_run.state.is_active or has_values(tensor)
 
 
 def start(value: Tensor) -> Stream:
@@ -43,7 +49,7 @@ def start(value: Tensor) -> Stream:
 
 def add(stream: Stream, term: Tensor, backend: str) -> tuple[Stream, Anchors | None, int]:
     """Add ``term``, of the stream's shape and no wider a type. Also returns its digest."""
-    if not has_values(stream.value):
+    if not has_kernels(stream.value):
         return _placeholder(stream), None, 0
     value, residual, lossy, digest = _KERNELS[backend].add(*stream, _align(term, stream.value))
     if lossy is None:
@@ -56,7 +62,7 @@ def subtract(
     stream: Stream, term: Tensor, anchors: Anchors | None, backend: str
 ) -> tuple[Stream, int]:
     """The stream before ``add``, bit for bit, if the digest is the one that ``add`` returned."""
-    if not has_values(stream.value):
+    if not has_kernels(stream.value):
         return _placeholder(stream), 0
     value, residual, digest = _KERNELS[backend].subtract(*stream, _align(term, stream.value))
     if anchors is not None:
@@ -72,7 +78,7 @@ def can_sample(tensor: Tensor, device: torch.device) -> bool:
     # FSDP frees the storage of weights that are still referred to.
     stored = tensor.untyped_storage().nbytes()
     dense = stored == tensor.nbytes and not tensor.storage_offset()
-    return (dense or (stored > 0 and tensor.is_contiguous())) and not tensor.is_meta
+    return (dense or (stored > 0 and tensor.is_contiguous())) and has_values(tensor)
 
 
 def digest_samples(tensors: Sequence[Tensor], backend: str) -> int:
@@ -87,7 +93,7 @@ def _placeholder(stream: Stream) -> Stream:
 def _is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values."""
     return (
-        type(tensor) is Tensor
+        (type(tensor) is Tensor or dry_run.state.is_active)
         and tensor.layout == torch.strided
         and not (tensor.is_nested or is_lazy(tensor))
     )

@@ -22,6 +22,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapeless import dry_run
+
 GUARD_DIGITS = 9
 SAMPLES_PER_TENSOR = 64
 
@@ -50,7 +52,7 @@ def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, 
     new_flat, new_residual = _shift(flat, residual, _trim(term, flat))
     back_flat, back_residual = _unshift(new_flat, new_residual, term)
     lossy = None
-    if not (torch.equal(_bits(back_flat), _bits(flat)) and torch.equal(back_residual, residual)):
+    if not (_equal(_bits(back_flat), _bits(flat)) and _equal(back_residual, residual)):
         exact = (_bits(back_flat) == _bits(flat)) & (back_residual == residual)
         plain = torch.where(flat.isnan(), flat, (flat + term).to(flat.dtype))
         new_flat = torch.where(exact, new_flat, plain)
@@ -67,7 +69,7 @@ def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Ten
     flat, term = flatten(value), flatten(term).to(residual.dtype)
     old_flat, old_residual = _unshift(flat, residual, term)
     # A sum is the cheapest way to rule out non-finite values.
-    if not flat.sum(dtype=residual.dtype).isfinite():
+    if dry_run.ever(~flat.sum(dtype=residual.dtype).isfinite()):
         finite = flat.isfinite()
         old_flat = torch.where(finite, old_flat, flat)
         old_residual = torch.where(finite, old_residual, residual)
@@ -91,7 +93,12 @@ def digest(term: Tensor) -> int:
     mixed.mul_(0x61C88647).add_(words)
     for multiplier in (0x2C1B3C6D, 0x297A2D39):
         _fold_upper_half(mixed).mul_(multiplier)
-    return int(_fold_upper_half(mixed).sum(dtype=torch.int32)) & 0xFFFFFFFF
+    total = _fold_upper_half(mixed).sum(dtype=torch.int32)
+    return 0 if dry_run.state.is_active else int(total) & 0xFFFFFFFF
+
+
+def _equal(left: Tensor, right: Tensor) -> bool:
+    return dry_run.state.is_active or torch.equal(left, right)
 
 
 def _unflatten(flat: Tensor, like: Tensor) -> Tensor:

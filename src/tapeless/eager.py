@@ -1,15 +1,17 @@
-"""Keeping the engine out of traced graphs."""
+"""Keeping our own bookkeeping out of traced graphs."""
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _TorchDispatchModeKey
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_FRAMES = torch._C._dynamo.eval_frame
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -29,10 +31,18 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def never_compiled_hook(function: Callable[P, R]) -> Callable[P, R]:
-    """For functions that only C++ calls: marks the code itself, so a call costs nothing more."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    """For functions that are never traced into: marks the code, so a call costs nothing more."""
+    return _marked(function, callees=_FRAMES._FrameAction.SKIP)
+
+
+def transparent(function: Callable[P, R]) -> Callable[P, R]:
+    """Likewise, but what the function calls is compiled as if it were not there."""
+    return _marked(function, callees=_FRAMES._FrameAction.DEFAULT)
+
+
+def _marked(function: Callable[P, R], callees: Any) -> Callable[P, R]:
+    strategy = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, callees)
+    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

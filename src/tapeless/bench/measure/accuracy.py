@@ -1,0 +1,44 @@
+"""How near a profile's peak and a prediction's are to that of an unwatched step."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from tapeless.bench.measure.workloads import QUICK, SLOW, Workload, skip_reason
+from tapeless.bench.schema import OURS, Case, Section, Trial
+from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.predict import predict
+from tapeless.measure.profile import footprint_of
+
+
+def section(full: bool) -> Section:
+    cases = [
+        Case(
+            {"model": name},
+            [OURS],
+            functools.partial(_prepare, build),
+            tolerance=0,
+            rounds=0,
+            skip_reason=skip_reason(name),
+        )
+        for name, build in (QUICK | SLOW if full else QUICK).items()
+    ]
+    title = "The peak of an AdamW step by the allocator's events, and the errors of ours"
+    return Section("accuracy", title, cases, "rows")
+
+
+def _prepare(build: Callable[[], Workload]) -> Callable[[str], Trial]:
+    torch.manual_seed(0)
+    step, model = build()
+
+    def errors() -> dict[str, float]:
+        predicted = predict(step, model=model).peak_bytes
+        peak = peak_bytes(step)
+        return {
+            "peak_bytes": peak,
+            "profile_error": footprint_of(step, model).peak_bytes / peak - 1,
+            "prediction_error": predicted / peak - 1,
+        }
+
+    return lambda _: Trial(list, errors, has_memory=False)

@@ -1,0 +1,95 @@
+"""The time that profiling adds, and the time and memory that predicting takes."""
+
+import functools
+import multiprocessing
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from torch import Tensor
+
+from tapeless import heap
+from tapeless.bench.measure.workloads import LARGE, QUICK, SLOW, Workload, skip_reason
+from tapeless.bench.schema import OURS, Case, Section, Trial
+from tapeless.measure.predict import predict
+from tapeless.measure.process import growth_bytes
+from tapeless.measure.profile import footprint_of
+
+UNWATCHED = "unwatched"
+
+
+def overhead(full: bool) -> Section:
+    builds = {name: QUICK[name] for name in ("transformer", "reversible")}
+    rounds = dict.fromkeys(builds, 21 if full else 5)
+    if full:
+        builds["Llama 135M"], rounds["Llama 135M"] = SLOW["Llama 135M"], 3
+    cases = [
+        Case(
+            {"model": name},
+            [OURS, UNWATCHED],
+            functools.partial(_prepare_overhead, build),
+            tolerance=0,
+            rounds=rounds[name],
+            skip_reason=skip_reason(name),
+        )
+        for name, build in builds.items()
+    ]
+    title = "Two steps under the memory profiler, with its analysis, and two without"
+    return Section("overhead", title, cases, "rows")
+
+
+def large() -> Section:
+    cases = [
+        Case(
+            {"model": name},
+            [OURS],
+            functools.partial(_prepare_large, name),
+            tolerance=0,
+            rounds=0,
+            skip_reason=skip_reason(name),
+        )
+        for name in LARGE
+    ]
+    title = "Predicting 4 x 4,096 tokens in a new process, with its imports"
+    return Section("large", title, cases, "rows")
+
+
+def _prepare_overhead(build: Callable[[], Workload]) -> Callable[[str], Trial]:
+    step, model = build()
+    step()
+
+    def run(name: str) -> list[Tensor]:
+        if name == OURS:
+            footprint_of(step, model)
+        else:
+            step()
+            step()
+        return []
+
+    return lambda name: Trial(functools.partial(run, name), has_memory=False)
+
+
+def _prepare_large(name: str) -> Callable[[str], Trial]:
+    def costs() -> dict[str, float]:
+        start = time.perf_counter()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            metrics = pool.submit(_predict_large, name).result()
+            return metrics | {"wall_seconds": time.perf_counter() - start}
+
+    return lambda _: Trial(list, costs, has_memory=False)
+
+
+def _predict_large(name: str) -> dict[str, float]:
+    warnings.simplefilter("ignore", FutureWarning)
+    metrics: dict[str, float] = {}
+
+    def build_and_predict() -> None:
+        with torch.device("meta"):
+            step, model = LARGE[name]()
+        metrics["billions"] = sum(each.numel() for each in model.parameters()) / 1e9
+        metrics["peak_bytes"] = predict(step, model=model).peak_bytes
+
+    resident = heap.resident_bytes() + growth_bytes(build_and_predict)
+    return metrics | {"resident_bytes": resident}

@@ -1,0 +1,1 @@
+"""Running a step on tensors that have shapes and no memory."""

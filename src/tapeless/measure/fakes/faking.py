@@ -1,0 +1,74 @@
+"""All that must be in place while a step runs without memory."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tapeless import dry_run
+from tapeless.errors import TapelessError
+from tapeless.measure.containers import keeping_random_state
+from tapeless.measure.fakes.functions import Substitution
+from tapeless.measure.fakes.operators import FakeLog
+from tapeless.measure.fakes.reach import reach
+from tapeless.measure.fakes.snapshots import Snapshots
+from tapeless.measure.fakes.twins import Twins
+from tapeless.measure.patches import replaced, watched
+
+
+@contextmanager
+def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
+    """On exit, what is reachable from ``roots`` is as it was."""
+    reached = list(reach(roots))
+    values = [value for value, _ in reached]
+    tensors = [each for each in values if issubclass(type(each), Tensor)]
+    accelerators = sorted(
+        {each.device for each in tensors if not (each.is_cpu or each.is_meta)}, key=str
+    )
+    twins = Twins(device or next(iter(accelerators), torch.device("cpu")))
+    log, snapshots = FakeLog(twins), Snapshots(twins, reached)
+
+    def meet(owner: nn.Module | Optimizer, /, *_: Any, **__: Any) -> None:
+        if dry_run.state.is_active:
+            _require_predictable(owner)
+            snapshots.include(owner)
+
+    with ExitStack() as stack:
+        stack.callback(snapshots.restore)
+        # An enclosing autocast would otherwise keep casts of the twins.
+        stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(keeping_random_state(values, {*accelerators, twins.device}))
+        # It logs each error with its traceback before raising it.
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        stack.enter_context(replaced(logger, "disabled", True))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # A device's own thread would not know that this is a dry run.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(dry_run.active())
+        stack.enter_context(watched(nn.Module, "_call_impl", meet))
+        stack.enter_context(register_optimizer_step_pre_hook(meet))
+        stack.enter_context(log)
+        stack.enter_context(Substitution(twins, log).everywhere())
+        yield log
+
+
+def _require_predictable(owner: object) -> None:
+    """These keep state where a snapshot cannot put it back."""
+    name = type(owner).__name__
+    if isinstance(owner, LazyModuleMixin) and hasattr(owner, "_initialize_hook"):
+        raise ValueError(f"The step calls an uninitialised {name}. Call it once before predict.")
+    kinds: tuple[type, ...] = (torch.jit.ScriptModule, nn.parallel.DistributedDataParallel)
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        kinds += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
+    if isinstance(owner, kinds):
+        raise TapelessError(
+            f"A {name} cannot run on fake tensors without being changed. Predict the plain module "
+            "that it was made from, or use tapeless.profile."
+        )

@@ -1,0 +1,100 @@
+"""Swapping the user's tensors for their twins before autograd sees them.
+
+The step keeps its own parameters, in closures and in optimizers, but every use of one, ``.grad``
+included, goes to the twin.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+
+from tapeless import dry_run
+from tapeless.errors import TapelessError
+from tapeless.measure.backward import Backward
+from tapeless.measure.fakes.operators import FakeLog
+from tapeless.measure.fakes.twins import Twins, mapped
+from tapeless.measure.fakes.unknown import Unknown, ValueNeeded
+from tapeless.measure.patches import replaced
+
+
+class Substitution(TorchFunctionMode):
+    def __init__(self, twins: Twins, log: FakeLog) -> None:
+        self._twins, self._log = twins, log
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = mapped(self._twins.of, (args, kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in ("data_ptr", "numpy", "__array__") and self._twins.is_stand_in(args[0]):
+            # Our own kernels are idle. Any other would write through the null pointer.
+            if name == "data_ptr" and sys._getframe(1).f_globals["__name__"].startswith(
+                "tapeless."
+            ):
+                return 0
+            raise ValueNeeded(f"Tensor.{name}")
+        earlier, self._log.function = self._log.function, name.strip("_")
+        try:
+            return func(*args, **kwargs)
+        except ValueNeeded as error:
+            if name == "item":
+                return Unknown(error.operator)
+            if name == "__format__":
+                return "?"
+            raise
+        finally:
+            self._log.function = earlier
+
+    @contextmanager
+    def everywhere(self) -> Iterator[None]:
+        """Also where torch asks no mode: custom functions, backward and the foreach optimizers."""
+        engine = vars(torch.autograd)["_engine_run_backward"]
+        group = torch._C._group_tensors_by_device_and_dtype
+
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            # A list keeps its identity, as the function may be meant to fill it.
+            args = tuple(self._swapped(each) if isinstance(each, Tensor) else each for each in args)
+            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if not dry_run.state.is_active:
+                return engine(*args, **kwargs)
+            args = self._swapped(args)
+            if kwargs["accumulate_grad"]:
+                self._refuse_real_leaves(Backward(args[0], (), accumulates=True))
+            earlier, self._log.function = self._log.function, ""
+            try:
+                with self:
+                    return engine(*args, **kwargs)
+            finally:
+                self._log.function = earlier
+
+        with ExitStack() as stack:
+            for owner, name, replacement in (
+                (_SingleLevelFunction, "apply", classmethod(apply)),
+                (torch.autograd, "_engine_run_backward", run_backward),
+                (
+                    torch._C,
+                    "_group_tensors_by_device_and_dtype",
+                    lambda *args: group(*self._swapped(args)),
+                ),
+            ):
+                stack.enter_context(replaced(owner, name, replacement))
+            with self:
+                yield
+
+    def _swapped(self, value: Any) -> Any:
+        return mapped(self._twins.of, value) if dry_run.state.is_active else value
+
+    def _refuse_real_leaves(self, call: Backward) -> None:
+        if any(self._twins.of(leaf) is not leaf for leaf in call.leaves()):
+            raise TapelessError(
+                "The step hands a tensor that requires a gradient to TorchScript or a C++ "
+                "extension, so backward would write to its real .grad. Use tapeless.profile."
+            )

@@ -1,0 +1,204 @@
+"""Runs each operator without memory, and logs what it would have allocated."""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tapeless import dry_run
+from tapeless.errors import TapelessError
+from tapeless.measure.events import Allocated, Event, Node, Note, Released, Storage
+from tapeless.measure.fakes.twins import Twins, mapped, may_be_known
+from tapeless.measure.fakes.unknown import ValueNeeded
+from tapeless.measure.storages import dense_parts, storage_of, storages_of
+
+aten = torch.ops.aten
+
+# Backward runs these in place on real tensors, but not under a dispatch mode.
+_SCATTERS = (aten.index_put, aten.index_add, aten.scatter, aten.scatter_add, aten.masked_scatter)
+_UNINITIALISED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty)
+_FILLS = (aten.ones, aten.zeros, aten.full)
+_RECURRENT = (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+class FakeLog(TorchDispatchMode):
+    def __init__(self, twins: Twins) -> None:
+        super().__init__()
+        self._twins = twins
+        self.original = twins.original
+        self.events: list[Event] = []
+        self.function = ""
+        """The call of the user's that is under way, if there is one."""
+        self._alive: dict[int, tuple[Allocated, weakref.ref[UntypedStorage]]] = {}
+        # If this storage dies before the next operator, the last result would have overwritten it.
+        self._overwritable: int | None = None
+
+    def note(self, note: Note) -> None:
+        self._overwritable = None
+        self.events.append(note)
+
+    def storages(self, tensor: Tensor) -> list[Storage]:
+        twin = self._twins.of(tensor)
+        with torch._C.DisableTorchFunction():
+            return storages_of(twin)
+
+    def sees_this_thread(self) -> bool:
+        return dry_run.state.is_active
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
+            return args[0].device
+        if any(each not in (Tensor, FakeTensor) and _dispatches(each) for each in types):
+            return NotImplemented
+        self._overwritable = None
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None and kwargs["device"].type == "meta":
+            kwargs["device"] = self._twins.device
+        with torch._C.DisableTorchFunction():
+            if func is aten.lift_fresh.default:
+                return self._lift(args[0])
+            # Code in C++, such as TorchScript, hands over the user's own tensors.
+            args, kwargs = mapped(self._twins.of, (args, kwargs))
+            inputs = _tensors((args, kwargs))
+            result = self._run(func, args, kwargs, inputs)
+            self._log(func, result, inputs)
+        return result
+
+    def _lift(self, fresh: Tensor) -> Tensor:
+        """What ``torch.tensor`` or ``from_numpy`` has just made."""
+        if fresh.is_meta or not fresh.untyped_storage().resizable():
+            return self._twins.of(fresh)
+        func = aten.lift_fresh.default
+        lifted = self._twins.adopt(fresh) if may_be_known(fresh) else self._fake(func, [fresh], {})
+        self._log(func, lifted, [])
+        return lifted
+
+    def _run(self, func: OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        twins = self._twins
+        is_known = (
+            all(map(twins.is_known, inputs))
+            and torch.Tag.nondeterministic_seeded not in func.tags
+            and func.overloadpacket not in _UNINITIALISED
+        )
+        if is_known and (func.is_view or func._schema.is_mutable):
+            return func(*args, **kwargs)
+        if func.overloadpacket in _RECURRENT:
+            warnings.warn(
+                f"The prediction is too low: {func} keeps a workspace for backward, whose size "
+                "only the real kernel knows. Use tapeless.profile.",
+                stacklevel=1,
+            )
+        if func._schema.is_mutable:
+            mapped(twins.spoil, _written(func, args, kwargs))
+        try:
+            result = self._fake(func, *mapped(twins.as_fake, (args, kwargs)))
+            if func.overloadpacket in _FILLS:
+                twins.remember(result, functools.partial(func, *args, **kwargs))
+            is_mask = func is aten._to_copy.default and may_be_known(result)
+            if is_mask and (real := twins.recall(args[0])) is not None:
+                args = (real,)
+            elif not (is_known and all(map(may_be_known, _tensors(result)))):
+                return result
+        except _NEEDS_VALUES:
+            if not is_known:
+                raise ValueNeeded(self._describe(func)) from None
+        except UnsupportedOperatorException:
+            raise TapelessError(
+                f"{self._describe(func)} cannot run on fake tensors. Use tapeless.profile, which "
+                "runs the step for real, or give the operator a torch.library.register_fake."
+            ) from None
+        except Exception as error:
+            error.add_note(f"{func} ran on fake tensors. If real ones work, use tapeless.profile.")
+            raise
+        return mapped(twins.adopt, func(*args, **kwargs))
+
+    def _fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if func.name() == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:
+            # Its fake kernel takes bfloat16 alone, though the real one takes any float.
+            narrow = (self._cast(each, torch.bfloat16) for each in args[:2])
+            return self._cast(self._fake(func, (*narrow, *args[2:]), kwargs), args[0].dtype)
+        return self._twins.mode.dispatch(func, (), tuple(args), kwargs)
+
+    def _cast(self, fake: Tensor, dtype: torch.dtype) -> Any:
+        return self._fake(aten._to_copy.default, [fake], {"dtype": dtype})
+
+    def _describe(self, func: OpOverload) -> str:
+        return f"{func} (in {self.function})" if self.function else str(func)
+
+    def _log(self, func: OpOverload, result: Any, inputs: list[Tensor]) -> None:
+        given = {each.untyped_storage()._cdata for tensor in inputs for each in dense_parts(tensor)}
+        running = torch._C._current_autograd_node()
+        node = None if running is None else Node(running.name(), running._sequence_nr())
+        operator = self.function or func.overloadpacket.__name__
+        for part in (each for tensor in _tensors(result) for each in dense_parts(tensor)):
+            storage, found = part.untyped_storage(), storage_of(part)
+            key = storage._cdata
+            earlier = self._alive.get(key)
+            is_new = earlier[0].storage != found if earlier else key not in given
+            if found is None or not is_new:
+                continue
+            if earlier:  # It was resized.
+                self._release(key)
+            allocated = Allocated(found, operator, node)
+            self._alive[key] = (
+                allocated,
+                weakref.ref(storage, functools.partial(self._release, key)),
+            )
+            self.events.append(allocated)
+            if node and inputs and not torch.is_grad_enabled():
+                self._overwritable = self._overwritten(func, inputs[0], allocated)
+
+    def _overwritten(self, func: OpOverload, first: Tensor, result: Allocated) -> int | None:
+        key = first.untyped_storage()._cdata if first.layout == torch.strided else None
+        if key not in self._alive or self._alive[key][0].storage.size != result.storage.size:
+            return None
+        if func is not aten.add.Tensor:
+            return key if func.overloadpacket in _SCATTERS else None
+        # The engine adds a gradient into the one that an earlier node left, unless that is a view.
+        return key if self._alive[key][0].node != result.node and first._base is None else None
+
+    def _release(self, key: int, _reference: object = None) -> None:
+        released = Released(self._alive.pop(key)[0].storage)
+        if key == self._overwritable:
+            self._overwritable = None
+            last = next(
+                index
+                for index in reversed(range(len(self.events)))
+                if isinstance(self.events[index], Allocated)
+            )
+            self.events.insert(last, released)
+        else:
+            self.events.append(released)
+
+
+def _dispatches(kind: type) -> bool:
+    return getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _written(func: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]

@@ -1,0 +1,202 @@
+"""A stand-in for each of the user's tensors, so that a step neither reads nor writes those.
+
+Most are fake. Small integer and boolean tensors get a real copy, and are called *known*: models
+pick their attention kernel by looking at masks and positions, and pick a larger one for fakes.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+_KNOWN_ELEMENTS = 2**20
+
+
+def may_be_known(tensor: Tensor) -> bool:
+    return (
+        not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+        and tensor.layout == torch.strided
+        and tensor.untyped_storage().nbytes() <= _KNOWN_ELEMENTS * tensor.element_size()
+    )
+
+
+def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """``tree_map_only`` for an operator's arguments, at a tenth of its cost."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {key: mapped(function, item) for key, item in value.items()}
+    return value
+
+
+class Twins:
+    """Those of meta tensors are on ``device``."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # A fallback kernel would run on real zeros.
+        self.mode = FakeTensorMode(allow_fallback_kernels=False)
+        # A foreign kernel then gets an error, and not a null pointer to write through.
+        self.mode._allow_unsafe_data_ptr_access = False
+        self._twins: dict[int, Tensor] = {}
+        self._originals: dict[int, Tensor] = {}
+        self._storages: dict[tuple[UntypedStorage, bool], UntypedStorage] = {}
+        # The real storages of known tensors, and whether each still holds its true values.
+        self._is_intact = weakref.WeakKeyDictionary[UntypedStorage, bool]()
+        self._written = weakref.WeakSet[UntypedStorage]()
+        self._recipes = WeakIdKeyDictionary()
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is FakeTensor and tensor.fake_mode is self.mode:
+            return tensor
+        if (twin := self._twins.get(id(tensor))) is None:
+            with torch._C.DisableTorchFunction():
+                if self._is_ours(tensor) or is_lazy(tensor):
+                    return self.as_fake(tensor) if self._is_spoiled(tensor) else tensor
+            with _plainly():
+                twin = self._twins[id(tensor)] = self._with_autograd(tensor)
+                if type(tensor) is Tensor and not tensor.is_meta:
+                    self.remember(twin, tensor.detach)
+            self._originals[id(twin)] = tensor
+        return self.as_fake(twin) if self._is_spoiled(twin) else twin
+
+    def original(self, twin: Tensor) -> Tensor:
+        return self._originals.get(id(twin), twin)
+
+    def is_known(self, tensor: Tensor) -> bool:
+        return self._state(tensor) is True
+
+    def is_stand_in(self, tensor: Tensor) -> bool:
+        """Whether it lacks its true values."""
+        return getattr(tensor, "fake_mode", None) is self.mode or self._is_spoiled(tensor)
+
+    def adopt(self, known: Tensor) -> Tensor:
+        self._is_intact.setdefault(known.untyped_storage(), True)
+        return known
+
+    def spoil(self, tensor: Tensor) -> Tensor:
+        """Unknown values are being written to it."""
+        if self._state(tensor) is not None:
+            self._is_intact[tensor.untyped_storage()] = False
+        elif tensor.layout == torch.strided:
+            self._written.add(tensor.untyped_storage())
+        return tensor
+
+    def remember(self, fake: Tensor, recipe: Callable[[], Tensor]) -> None:
+        """How to get the values of a float tensor, should it turn out to be a mask."""
+        if type(fake) is FakeTensor and fake.layout == torch.strided:
+            self._recipes[fake] = recipe
+
+    def recall(self, fake: Tensor) -> Tensor | None:
+        if (recipe := self._recipes.get(fake)) is None or fake.untyped_storage() in self._written:
+            return None
+        with _plainly():
+            real: Tensor = recipe()
+        return real
+
+    def as_fake(self, twin: Tensor) -> Tensor:
+        if (is_intact := self._state(twin)) is None:
+            return twin
+        with _plainly():
+            if is_intact and twin.numel() == 1:
+                return self._constant(twin)
+            return self._fake(twin, UntypedStorage(twin.untyped_storage().nbytes(), device="meta"))
+
+    def _state(self, tensor: Tensor) -> bool | None:
+        if type(tensor) is not Tensor:
+            return None
+        with torch._C.DisableTorchFunction():
+            has_storage = torch._C._has_storage(tensor) and not _is_wrapped(tensor)
+            return self._is_intact.get(tensor.untyped_storage()) if has_storage else None
+
+    def _is_spoiled(self, tensor: Tensor) -> bool:
+        return self._state(tensor) is False
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        is_wrapper = _is_wrapped(tensor) or (type(tensor) is not FakeTensor and is_fake(tensor))
+        return is_wrapper or self._state(tensor) is not None
+
+    def _with_autograd(self, real: Tensor) -> Tensor:
+        """A leaf, even of a tensor that has a history: backward must not reach the real graph."""
+        twin = self._copy(real)
+        for name, value in vars(real).items():
+            vars(twin).setdefault(name, value)
+        if isinstance(real, nn.Parameter):
+            twin._is_param = True
+        if real.is_leaf and real.grad is not None:
+            twin.grad_dtype = real.grad_dtype
+            twin.grad = self._copy(real.grad)
+        if real.requires_grad:
+            twin.requires_grad_()
+            for hook in (real._backward_hooks or {}).values():
+                twin.register_hook(hook)
+            # An optimizer that steps during backward looks itself up by the parameter.
+            for hook in (real._post_accumulate_grad_hooks or {}).values():
+                twin.register_post_accumulate_grad_hook(functools.partial(_call_on, hook, real))
+        return twin
+
+    def _copy(self, real: Tensor) -> Tensor:
+        is_dense = real.layout == torch.strided and not (real.is_nested or real.is_quantized)
+        has_wrapper = type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if not is_dense or (has_wrapper and type(real) is not FakeTensor):
+            return self.mode.from_tensor(real.detach())
+        storage = real.untyped_storage()
+        has_values = storage.device.type != "meta"
+        is_known = has_values and may_be_known(real)
+        if has_values and not is_known and real.numel() == 1 and not real.requires_grad:
+            return self._constant(real)  # Such as Adam's count of steps.
+        if (key := (storage, is_known)) not in self._storages:
+            self._storages[key] = (
+                storage.clone() if is_known else UntypedStorage(storage.nbytes(), device="meta")
+            )
+        if is_known:
+            return self.adopt(_view(real, self._storages[key]))
+        return self._fake(real, self._storages[key])
+
+    def _fake(self, like: Tensor, storage: UntypedStorage) -> Tensor:
+        device = self.device if like.is_meta else like.device
+        return FakeTensor(self.mode, _view(like, storage), device)
+
+    def _constant(self, real: Tensor) -> Tensor:
+        converter = self.mode.fake_tensor_converter
+        return converter.from_real_tensor(self.mode, real.detach().clone(), make_constant=True)
+
+
+def _view(like: Tensor, storage: UntypedStorage) -> Tensor:
+    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+    view = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+    torch._C._set_conj(view, like.is_conj())
+    torch._C._set_neg(view, like.is_neg())
+    return view
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    return _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+def _call_on(hook: Callable[[Tensor], None], real: Tensor, _twin: Tensor) -> None:
+    hook(real)
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        yield

@@ -1,0 +1,61 @@
+"""The memory of a training step, found without running it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from tapeless.measure.accounting import account
+from tapeless.measure.footprint import Footprint
+from tapeless.measure.observer import Observer
+from tapeless.measure.patches import exclusively
+from tapeless.measure.profile import Step, require_arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Footprint):
+    """The memory figures of a ``Profile``. It prints, plots, saves and loads as that does."""
+
+    _format = "tapeless.prediction"
+
+
+def predict(
+    step: Step, *, model: nn.Module | None = None, device: torch.device | str | None = None
+) -> Prediction:
+    """The memory that ``profile`` would measure, from two calls of ``step`` on fake tensors.
+
+    No activation, gradient or optimizer state is allocated. Tensors, modules, optimizers and the
+    random state are left as they were; other side effects, such as printing, happen. Tensors on the
+    meta device are taken to be on ``device``: by default the accelerator that the step's other
+    tensors are on, or else the CPU.
+
+    The workspaces of torch's kernels are not seen, and compiled code is predicted as eager. A step
+    whose control flow or shapes depend on floating-point values raises ``TapelessError``.
+    """
+    # Imported here, as fake tensors load torch's compiler.
+    from tapeless.measure.fakes.faking import faking
+
+    require_arguments(step, model)
+    device = None if device is None else _available(device)
+    with exclusively(), faking((model, step), device) as log:
+        observer = Observer(log, model)
+        observer.run(step)
+        events = list(log.events)
+    return Prediction(**account(events, observer))
+
+
+def _available(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"device={name!r} names no device; try 'cpu' or 'cuda'.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type:
+        raise ValueError(
+            f"device is {device}, which this machine does not have, and torch picks kernels by "
+            "asking the hardware. Predict on a machine that has one, or for 'cpu'."
+        )
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.device(device.type, index)

@@ -1,0 +1,45 @@
+"""The blocks of memory behind a tensor of any layout."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tapeless.measure.events import Storage
+
+
+def storages_of(tensor: Tensor) -> list[Storage]:
+    if is_lazy(tensor):
+        return []
+    if tensor.is_mkldnn:
+        return [Storage((tensor.device, torch.ops.mkldnn.data_ptr(tensor)), tensor.nbytes)]
+    found = (storage_of(part) for part in dense_parts(tensor))
+    return [each for each in found if each is not None]
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors with a storage of their own that make up ``tensor``."""
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        parts = [_functorch.get_unwrapped(tensor)]
+    elif is_traceable_wrapper_subclass(tensor):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        return [tensor]
+    return [dense for part in parts if isinstance(part, Tensor) for dense in dense_parts(part)]
+
+
+def storage_of(dense: Tensor) -> Storage | None:
+    try:
+        storage = dense.untyped_storage()
+        address = storage._cdata if storage.device.type == "meta" else storage.data_ptr()
+    except RuntimeError:  # A wrapper that hides its parts, or a tensor that is only a flag.
+        return None
+    size = storage.nbytes()
+    return Storage((dense.device, address), size) if address and size else None
