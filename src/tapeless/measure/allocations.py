@@ -1,20 +1,24 @@
 """The allocator's own events, as torch's profiler records them."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._profiler import RecordScope, _EventType
+from torch._C._autograd import _enable_record_function
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
 from tapeless.measure import noise
 from tapeless.measure.blocks import history_of
-from tapeless.measure.events import Allocated, Event, Node, Note, Released, Started, Storage
+from tapeless.measure.events import Allocated, Event, Node, Note, Place, Released, Started, Storage
 from tapeless.measure.patches import ProfilerBusy, exclusively, replaced
 from tapeless.measure.storages import storages_of
 
+_MEMORY = "[memory]"
 _NOTE = "tapeless.note "
 _EVALUATION = "autograd::engine::evaluate_function: "
 
@@ -35,10 +39,16 @@ class AllocatorLog:
 
     def __init__(self) -> None:
         self._notes: list[Note] = []
+        # An event for each operator is most of the cost, so there are none until a name is wanted.
+        self._names_operators = False
 
     @staticmethod
     def require_free_profiler() -> None:
-        if torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
+        if (
+            torch._C._autograd._profiler_enabled()
+            or profiler._is_profiler_enabled
+            or _is_one_warming_up()
+        ):
             _refuse_second_profiler()
 
     @contextmanager
@@ -49,9 +59,13 @@ class AllocatorLog:
             noise.silenced(),
             self._profiler,
             # Starting one inside the step would cancel this recording.
-            replaced(profiler, "_prepare_profiler", _refuse_second_profiler),
+            replaced(profiler.profile, "_prepare_trace", _refuse_second_profiler),
         ):
-            yield
+            try:
+                _enable_record_function(False)
+                yield
+            finally:
+                _enable_record_function(True)
 
     def sees_this_thread(self) -> bool:
         return torch._C._autograd._profiler_enabled()
@@ -63,38 +77,70 @@ class AllocatorLog:
         return tensor
 
     def note(self, note: Note) -> None:
-        with torch._C._profiler._RecordFunctionFast(f"{_NOTE}{len(self._notes)}"):
+        _enable_record_function(True)
+        with _RecordFunctionFast(f"{_NOTE}{len(self._notes)}"):
             self._notes.append(note)
+        if isinstance(note, Place):
+            self._names_operators = not note.operator
+        _enable_record_function(self._names_operators)
 
     def events(self) -> list[Event]:
-        timed: list[tuple[int, Event]] = []
+        """Of what came before the first note, only the allocations that outlived it."""
+        entries = sorted(self._entries(), key=itemgetter(0))
+        start = next(index for index, entry in enumerate(entries) if entry[1] is self._notes[0])
+        earlier = {(entry[1].device, entry[1].ptr): entry for entry in entries[:start]}
+        alive = [entry for entry in earlier.values() if entry[1].alloc_size > 0]
+        return [_event(*entry[1:]) for entry in (*alive, *entries[start:])]
+
+    def _entries(self) -> Iterator[tuple[int, Any, str, Node | None]]:
+        """The time, the note or allocator's record, and the operator and node that it is in."""
         roots = self._profiler.kineto_results.experimental_event_tree()
         thread = next(each.start_tid for each in roots if each.name.startswith(_NOTE))
-        pending: list[tuple[Any, str, Node | None]] = [(each, "", None) for each in roots[::-1]]
+        pending: list[tuple[Any, str, Node | None]] = [(iter(roots), "", None)]
         while pending:
-            event, operator, node = pending.pop()
-            tag = event.tag
-            if tag == _EventType.Allocation:
-                timed.append((event.start_time_ns, _change(event.extra_fields, operator, node)))
-            elif tag == _EventType.TorchOp:
+            siblings, operator, node = pending[-1]
+            for event in siblings:
                 name = event.name
-                if name.startswith(_NOTE):
-                    timed.append((event.start_time_ns, self._notes[int(name[len(_NOTE) :])]))
-                elif name.startswith(_EVALUATION):
+                if name == _MEMORY:
+                    yield event.start_time_ns, event.extra_fields, operator, node
+                elif name.startswith(_NOTE):
+                    yield event.start_time_ns, self._notes[int(name[len(_NOTE) :])], "", None
+                elif children := event.children:
+                    if not name.startswith(_EVALUATION):
+                        operator = operator or _operator(name)
                     # Each thread numbers the nodes that it makes, and only the step's are known.
-                    if node is None or event.start_tid == thread:
+                    elif node is None or event.start_tid == thread:
                         node = Node(name[len(_EVALUATION) :], event.extra_fields.sequence_number)
-                elif not operator and event.extra_fields.scope == RecordScope.FUNCTION:
-                    operator = name.partition("::")[2]
-                pending += [(child, operator, node) for child in event.children[::-1]]
-        timed.sort(key=lambda pair: pair[0])
-        return [event for _, event in timed]
+                    pending.append((iter(children), operator, node))
+                    break
+            else:
+                pending.pop()
 
 
-def _change(fields: Any, operator: str, node: Node | None) -> Allocated | Released:
-    size = fields.alloc_size
-    storage = Storage((fields.device, fields.ptr), abs(size))
+def _operator(name: str) -> str:
+    """Without its namespace. Empty for a node of the graph, or a range that the user has named."""
+    namespace, _, operator = name.partition("::")
+    return "" if namespace == "torch" else operator
+
+
+def _event(record: Any, operator: str, node: Node | None) -> Event:
+    if isinstance(record, Note):
+        return record
+    size = record.alloc_size
+    storage = Storage((record.device, record.ptr), abs(size))
     return Allocated(storage, operator, node) if size > 0 else Released(storage)
+
+
+def _is_one_warming_up() -> bool:
+    """Torch does not count a profiler in its schedule's warm-up, which would crash after ours."""
+    # The search takes milliseconds, and is needed only once a scheduled profiler has been made.
+    return bool(profiler.KinetoStepTracker._step_dict) and any(
+        type(each) is profiler.profile
+        and getattr(each, "entered", False)
+        and each.kineto_results is None
+        and not each.profiling_start_time_ns
+        for each in gc.get_referrers(profiler.profile)
+    )
 
 
 def _refuse_second_profiler(*_: object, **__: object) -> None:

@@ -96,7 +96,7 @@ class _Reader:
         elif isinstance(event, Place):
             self._move(event)
         else:
-            self._has_started, self.backward_passes = True, 0
+            self._has_started = True
             self._from_forward.clear()
             for (device, _), block in self._alive.items():
                 self.before[device].append(block)
@@ -104,7 +104,7 @@ class _Reader:
     def _allocate(self, event: Allocated) -> None:
         (address, size), place = event.storage, self._place
         node = event.node if place.in_node else None
-        block = Block(size, Kind.TEMPORARIES, place.module, event.operator, node)
+        block = Block(size, Kind.TEMPORARIES, place.module, place.operator or event.operator, node)
         self._alive[address] = block
         if not place.in_backward:
             self._from_forward.add(block)
@@ -122,7 +122,7 @@ class _Reader:
 
     def _label(self, label: Label) -> None:
         block = self._alive.get(label.storage.address)
-        if block is None and self._has_started and label.kind > Kind.ACTIVATIONS:
+        if block is None and label.kind > Kind.ACTIVATIONS:
             block = self._alive[label.storage.address] = self._add_older(label.storage)
         if block is None or label.kind < block.kind:
             return

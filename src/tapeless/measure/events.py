@@ -62,10 +62,12 @@ class Place(NamedTuple):
     in_backward: bool = False
     in_node: bool = False
     """Whether autograd's engine, and no module, is the innermost caller."""
+    operator: str = ""
+    """If given, the name for all that is allocated here."""
 
 
-class Started(NamedTuple):
-    """The measured call begins here. What comes before only tells what was alive."""
+class Started:
+    """The measured call begins here. No other note comes before it."""
 
 
 Note = Labelled | Place | Started

@@ -39,14 +39,14 @@ class Substitution(TorchFunctionMode):
             ):
                 return 0
             raise ValueNeeded(f"Tensor.{name}")
+        if name == "__format__" and self._twins.is_stand_in(args[0]):
+            return "?"
         earlier, self._log.function = self._log.function, name.strip("_")
         try:
             return func(*args, **kwargs)
         except ValueNeeded as error:
             if name == "item":
                 return Unknown(error.operator)
-            if name == "__format__":
-                return "?"
             raise
         finally:
             self._log.function = earlier
