@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tapeless
+from tapeless.backends import library
 from tapeless.training.settings import Settings, flag
 
 ROOT = Path(__file__).parent.parent
@@ -23,7 +24,12 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/cli/stored/format-1", tmp_path / "runs/book")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(page)), {})
-    assert "FAILED" not in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "FAILED" not in printed
+    # The reference back end has temporaries of its own.
+    if page.name == "out-of-memory.md" and isinstance(library.load(), library.Library):
+        tables = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        assert [table in printed for table in tables] == [True] * 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -183,3 +183,23 @@ def test_bad_input():
         tapeless.check(nn.LazyLinear(3), single())
     with pytest.raises(ValueError, match="odd size"):
         tapeless.check(ReversibleSequence(pairs_of()), torch.ones(3))
+
+
+def test_the_peaks_are_those_of_a_profile():
+    model, x = ReversibleSequence([(nn.Tanh(), nn.Tanh())] * 20), torch.ones(512, 512)
+    result = tapeless.check(model, x.requires_grad_())
+
+    def step():
+        y = model(x)
+        torch.autograd.grad(y, x, torch.randn_like(y))
+
+    assert result.peak_bytes == pytest.approx(tapeless.profile(step).peak_bytes, rel=0.01)
+    model.memory = tapeless.Store()
+    assert result.stored_peak_bytes == pytest.approx(tapeless.profile(step).peak_bytes, rel=0.01)
+    assert "MiB, against" in str(result)
+
+
+def test_inside_a_profiler_it_checks_without_the_peaks():
+    with torch.autograd.profiler.profile():
+        result = tapeless.check(ReversibleSequence(pairs_of(mlp)), single())
+    assert (result.ok, result.peak_bytes, result.stored_peak_bytes) == (True, None, None)

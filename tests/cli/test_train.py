@@ -53,6 +53,7 @@ def test_a_short_run_on_the_default_text_beats_a_bigram_model(capsys):
     assert report["validation_loss"] < report["bigram_loss"] - 0.2
     assert report["format_version"] == 1
     assert report["model"]["peak_bytes"] < report["plain_autograd"]["peak_bytes"]
+    assert 0 < report["model"]["activation_bytes"] < report["model"]["peak_bytes"]
     assert set(contents("run")) == {"report.json", "loss.png", "checkpoint.safetensors"}
     assert contents("run")["loss.png"].startswith(b"\x89PNG")
     shown = capsys.readouterr().out

@@ -107,7 +107,8 @@ def test_a_comparison(comparison, tmp_path):
     assert list(comparison) == ["plain", "halves", "$fake"]
     assert comparison["plain"].peak_bytes == tapeless.profile(plain).peak_bytes
     lines = words(comparison)
-    assert lines[0] == ["plain", "halves", "$fake", "(predicted)"]
+    assert lines[0] == ["plain", "halves", "$fake"]
+    assert lines[-1] == ["figures", "measured", "measured", "predicted"]
     assert ["saved", "for", "backward", "8.0", "MiB", "2.0", "MiB", "8.0", "MiB"] in lines
     assert lines[3][:4] + lines[3][5:] == ["over", "the", "first", "1x", "1x"]
     assert next(line for line in lines if line[0] == "time")[-1] == "-"

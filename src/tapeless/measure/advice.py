@@ -35,7 +35,7 @@ def advice(result: "Footprint") -> str | None:
         (
             sum(loss.values()),
             "The loss's tensors are",
-            "Take it in chunks of tokens, as F.linear_cross_entropy does.",
+            "Take the loss in chunks of tokens, as F.linear_cross_entropy does.",
         ),
         (
             peak.gradients + peak.optimizer_state,

@@ -63,8 +63,9 @@ def of_comparison(results: Mapping[str, "Footprint"]) -> list[Part]:
             figure("  forward", "forward_seconds", format_seconds),
             figure("  backward", "backward_seconds", format_seconds),
         ]
-    names = [name + ("" if is_measured(each) else " (predicted)") for name, each in results.items()]
-    return [Table("<" + ">" * len(names), ["", *names], rows)]
+    if not all(map(is_measured, results.values())):
+        rows.append(row("figures", is_measured, lambda real: "measured" if real else "predicted"))
+    return [Table("<" + ">" * len(results), ["", *results], rows)]
 
 
 def is_measured(result: "Footprint") -> bool:

@@ -1,0 +1,23 @@
+"""The profiler's benchmark, on its quickest workloads. No figure of speed is asserted."""
+
+import json
+
+from tapeless import heap
+from tapeless.bench.measure import accuracy, costs, workloads
+from tapeless.cli import main
+
+
+def test_the_errors_and_a_large_prediction_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
+    monkeypatch.setattr(accuracy, "QUICK", {"reversible": workloads.QUICK["reversible"]})
+    monkeypatch.setattr(
+        costs, "QUICK", dict.fromkeys(workloads.QUICK, workloads.QUICK["convolutions"])
+    )
+    monkeypatch.setattr(costs, "LARGE", ["reversible"])
+    assert main(["bench", "measure", "--json", str(tmp_path / "a.json")]) == 0
+    errors, *timed, large = json.loads((tmp_path / "a.json").read_text())["rows"]
+    assert errors["metrics"]["profile_error"] == 0
+    assert abs(errors["metrics"]["prediction_error"]) < 0.1
+    assert [row["seconds"]["runs"] for row in timed] == [5] * 4
+    assert large["metrics"]["billions"] > 8
+    assert large["metrics"]["resident_bytes"] < 2 * 2**30 < large["metrics"]["peak_bytes"]
