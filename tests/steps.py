@@ -76,5 +76,8 @@ def installed():
         torch.autograd.is_multithreading_enabled(),
         len(torch.optim.Optimizer.step.__globals__["_global_optimizer_pre_hooks"]),
         len(torch.optim.Optimizer.step.__globals__["_global_optimizer_post_hooks"]),
+        nn.Module._apply,
+        torch.utils.data.DataLoader.__iter__,
+        torch.serialization._check_save_filelike,
         tapeless.dry_run.state.is_active,
     )

@@ -20,12 +20,12 @@ state = _State()
 
 
 @contextmanager
-def active() -> Iterator[None]:
-    state.is_active = True
+def active(is_active: bool = True) -> Iterator[None]:
+    earlier, state.is_active = state.is_active, is_active
     try:
         yield
     finally:
-        state.is_active = False
+        state.is_active = earlier
 
 
 def ever(trouble: Tensor) -> bool:

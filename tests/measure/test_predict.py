@@ -160,6 +160,49 @@ def test_hugging_face_models_pick_the_attention_that_they_would_for_real(name, m
     assert_predicted(lambda: model(**inputs).loss.backward(), model, within=0.02)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, target: y.sum(),
+        lambda y, target: nn.functional.layer_norm(y, y.shape[-1:]).sum(),
+        lambda y, target: y.softmax(-1).sum(),
+        lambda y, target: y.T.log_softmax(-1).sum(),
+        lambda y, target: (y.bfloat16() * target).sum(),
+        lambda y, target: (y * (target > 0.5)).sum(),
+        lambda y, target: nn.functional.binary_cross_entropy(y.sigmoid(), target),
+        nn.functional.mse_loss,
+        nn.functional.smooth_l1_loss,
+    ],
+)
+def test_the_workspaces_of_common_kernels(loss):
+    layer, x, target = nn.Linear(32, 512), torch.ones(1024, 32), torch.rand(1024, 512)
+    assert_predicted(lambda: loss(layer(x), target).backward(), within=0.02)
+
+
+def test_a_scaler_is_taken_to_find_no_overflow():
+    layer, scaler = nn.Linear(512, 512), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.Adam(layer.parameters())
+
+    def step():
+        scaler.scale(layer(torch.ones(512)).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert tapeless.predict(step).before.optimizer_state // MIB == 2
+    assert_predicted(step)
+
+
+def test_a_scalars_large_result_is_not_computed():
+    scalar = torch.tensor(2.0)
+    assert tapeless.predict(lambda: scalar.new_ones(2**40)).peak_bytes == 2**42
+
+
+def test_attentions_fast_path_is_warned_of():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with torch.no_grad(), pytest.warns(UserWarning, match="too low.*profile"):
+        tapeless.predict(lambda: layer(torch.ones(2, 4, 8)))
+
+
 def test_the_gradients_of_a_tied_embedding_are_summed_as_for_real():
     embedding, tokens = nn.Embedding(4096, 64), torch.arange(4)
     assert_predicted(lambda: (embedding(tokens) @ embedding.weight.T).sum().backward())

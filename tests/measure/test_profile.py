@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -52,8 +53,71 @@ def test_a_compiled_model_is_not_compiled_again():
     def step():
         compiled(x).sum().backward()
 
-    assert tapeless.profile(step, model=compiled).peak_bytes == allocators_peak(step)
+    result = tapeless.profile(step, model=model)
+    assert result.peak_bytes == allocators_peak(step)
+    assert result.modules[""].saved_bytes == 2 * MIB
     assert len(graphs) == 1
+
+
+def test_a_step_that_is_compiled_whole_with_its_backward_and_optimizer():
+    torch.compiler.reset()
+    model, x = square_layers(3), torch.ones(512, 512)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        model(x).tanh().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = torch.compile(step, backend="aot_eager")
+        result = tapeless.profile(compiled, model=model)
+        assert result.peak_bytes == allocators_peak(compiled)
+    assert result.before.optimizer_state // MIB == 6
+
+
+def test_a_custom_backward_finds_its_weights_attributes(measure):
+    class Accumulating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            weight.main_grad.add_(gradient * x)
+            return None, None
+
+    x, weight = mebibyte(), nn.Parameter(mebibyte())
+    weight.main_grad = mebibyte()
+    assert measure(lambda: Accumulating.apply(x, weight).sum().backward()).saved_bytes == MIB
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_model():
+    model, x = torch.jit.script(square_layers(2)), torch.ones(512, 512)
+    result = tapeless.profile(lambda: model(x).sum().backward(), model=model)
+    assert (result.modules[""].saved_bytes, result.modules["1"].gradients) == (2 * MIB, MIB)
+
+
+def test_backward_sees_a_weight_whose_data_was_replaced():
+    x, weight = torch.ones(1, requires_grad=True), nn.Parameter(torch.ones(1))
+
+    def step():
+        weight.data = torch.ones(1)
+        y = x * weight
+        weight.data = torch.full((1,), 2.0)
+        y.backward()
+
+    tapeless.profile(step)
+    assert x.grad == 7 * 2
+
+
+def test_a_step_that_works_on_another_thread_is_warned_of():
+    model = square_layers(1)
+    with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="another thread"):
+        tapeless.profile(lambda: pool.submit(model, torch.ones(512)).result())
 
 
 def test_training_goes_as_it_would_unwatched():

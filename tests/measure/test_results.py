@@ -183,8 +183,8 @@ def test_a_damaged_or_foreign_document(comparison, tmp_path, change, message):
         tapeless.Profile.load(path)
 
 
-def test_keys_of_a_later_release_are_ignored(comparison):
-    document = json.loads(comparison["plain"].to_json()) | {"later": 1}
+def test_later_keys_and_whole_numbers_with_a_point_are_read(comparison):
+    document = json.loads(comparison["plain"].to_json()) | {"later": 1, "format_version": 1.0}
     assert tapeless.Profile.from_json(json.dumps(document)) == comparison["plain"]
 
 

@@ -1,8 +1,12 @@
 """A prediction leaves the user's program as it was."""
 
 import copy
+import dataclasses
+import functools
+import itertools
+import queue
 import random
-import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -128,13 +132,14 @@ def test_a_failed_prediction_leaves_it_untouched_too():
 
 def test_a_module_and_an_optimizer_that_no_walk_can_find():
     job = seeded_job(0)
-    hidden = types.ModuleType("hidden")
-    hidden.model, hidden.optimizer = job.model, job.optimizer
+    hidden = itertools.repeat((job.model, job.optimizer, job.schedule))
     before = job.state()
 
     def step():
-        hidden.model(torch.ones(4, 8)).sum().backward()
-        hidden.optimizer.step()
+        model, optimizer, schedule = next(hidden)
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+        schedule.step()
 
     tapeless.predict(step)
     assert_same(job.state(), before)
@@ -152,6 +157,84 @@ def test_no_stand_in_is_left_in_a_variable_or_a_cache():
     tapeless.predict(step)
     assert (cache, latest, counted) == ({"kept": 1}, None, [1, 1])
     assert "_leaked" not in globals()
+
+
+TABLES = {}
+
+
+@functools.lru_cache(maxsize=4)
+def ramp(length):
+    return torch.linspace(0, 1, length)
+
+
+class Caching(nn.Module):
+    shared = None
+
+    def forward(self, x):
+        if Caching.shared is None:
+            Caching.shared = torch.ones(4)
+        return x + Caching.shared + TABLES.setdefault(4, torch.ones(4)) + ramp(4)
+
+
+def test_a_modules_caches_are_left_fit_for_a_real_step():
+    model, x = Caching(), torch.zeros(4)
+    tapeless.predict(lambda: model(x))
+    assert_same(model(x), 2 + torch.linspace(0, 1, 4))
+
+
+def test_a_fake_that_cannot_be_taken_back_is_warned_of():
+    kept = queue.SimpleQueue()
+    with pytest.warns(UserWarning, match="kept a fake tensor, made by cos"):
+        tapeless.predict(lambda: kept.put(mebibyte().cos()))
+
+
+def test_state_in_slots_long_lists_and_integer_tensors():
+    @dataclasses.dataclass(slots=True)
+    class State:
+        counts: dict
+        losses: list
+        noise: np.random.RandomState
+
+    state = State({"steps": torch.tensor(0)}, [0.0] * 10_000, np.random.RandomState(0))
+
+    def step():
+        state.counts["steps"] += 1
+        state.losses.append(mebibyte().sum().item() * state.noise.rand())
+
+    tapeless.predict(step)
+    assert (int(state.counts["steps"]), len(state.losses)) == (0, 10_000)
+    assert state.noise.rand() == np.random.RandomState(0).rand()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_gives_two_real_batches_and_goes_on(workers):
+    rows, layer = torch.arange(20.0).view(5, 4), nn.Linear(4, 4)
+    batches = iter(torch.utils.data.DataLoader(rows, shuffle=True, num_workers=workers))
+    tapeless.predict(lambda: layer(next(batches)).sum().backward())
+    assert [batch[0].tolist() in rows.tolist() for batch in batches] == [True] * 3
+
+
+def test_a_checkpoint_on_disk_is_not_overwritten(tmp_path):
+    (tmp_path / "weights.pt").write_text("earlier")
+    with pytest.raises(tapeless.TapelessError, match=r"torch\.save"):
+        tapeless.predict(lambda: torch.save(mebibyte(), tmp_path / "weights.pt"))
+    assert (tmp_path / "weights.pt").read_text() == "earlier"
+
+
+def test_weights_are_not_converted_swapped_or_trained_on_another_thread():
+    layer, x = nn.Linear(4, 4), torch.ones(4)
+    before = copy.deepcopy(layer.state_dict())
+    assert tapeless.predict(lambda: layer.to("cpu")(x)).peak_bytes > 0
+    with ThreadPoolExecutor(1) as pool:
+        for step, message in (
+            (lambda: layer.bfloat16(), "converts"),
+            (lambda: torch.utils.swap_tensors(layer.bias, nn.Parameter(x + 1)), "swaps"),
+            (lambda: pool.submit(lambda: layer(x).sum().backward()).result(), "Another thread"),
+        ):
+            with pytest.raises(tapeless.TapelessError, match=message):
+                tapeless.predict(step)
+    assert_same(layer.state_dict(), before)
+    assert layer.weight.grad is None
 
 
 def test_a_graph_from_before_can_still_be_differentiated():

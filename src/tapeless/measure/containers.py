@@ -54,6 +54,8 @@ def keeping_random_state(
                 on_exit.callback(value.set_state, value.get_state())
             elif issubclass(type(value), random.Random) and type(value) is not random.SystemRandom:
                 on_exit.callback(value.setstate, value.getstate())  # type: ignore[attr-defined]
+            elif type(value) is np.random.RandomState:
+                on_exit.callback(value.set_state, value.get_state(legacy=False))
             elif type(value) is np.random.Generator:
                 bits = value.bit_generator
                 on_exit.callback(setattr, bits, "state", bits.state)

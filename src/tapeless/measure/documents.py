@@ -93,8 +93,9 @@ def decoded(expected: Any, value: Any, place: str) -> Any:
         return expected(**fields)
     if expected is float and type(value) in (int, float) and 0 <= value < math.inf:
         return value
-    if expected is int and type(value) is int and abs(value) < 2**63:
-        return value
+    # Some tools write every number with a point.
+    if expected is int and type(value) in (int, float) and abs(value) < 2**63 and value % 1 == 0:
+        return int(value)
     if expected in (str, dict) and type(value) is expected:
         return value
     raise ValueError(f"{place} cannot be {value!r:.40}, so the document is damaged.")

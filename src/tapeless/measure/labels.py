@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,6 +24,16 @@ class Labeller:
     def meet(self, holder: nn.Module | Optimizer | Tensor) -> None:
         """A module outside the model, an optimizer, or a leaf of the graph."""
         self._met[holder] = True
+
+    def has_met_optimizer(self) -> bool:
+        return any(isinstance(each, Optimizer) for each in self._met)
+
+    def meet_those_with_state(self, candidates: Iterable[Any]) -> None:
+        """The optimizers among them that hold state for a leaf of the step's graph."""
+        leaves = {id(self._log.original(each)) for each in self._met if isinstance(each, Tensor)}
+        for each in candidates:
+            if issubclass(type(each), Optimizer) and not leaves.isdisjoint(map(id, each.state)):
+                self.meet(each)
 
     def lasting(self) -> list[Label]:
         """Of all that outlives a step, and so may be older than the recording."""

@@ -1,6 +1,7 @@
 """Noting, as a step runs, which module is at work and what each tensor is for."""
 
 import bisect
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from tapeless.measure.events import Kind, Label, Labelled, Log, Node, Place, Sta
 from tapeless.measure.labels import Labeller
 from tapeless.measure.ledger import Ledger
 from tapeless.measure.patches import Finish, watched
+from tapeless.measure.reach import reach
 from tapeless.measure.saved import SavedTensors
 
 _next_node_number = torch._C._autograd._get_sequence_nr
@@ -36,6 +38,7 @@ class Observer:
         self._saved = SavedTensors(self)
         self._thread = threading.get_ident()
         self._has_started = False
+        self._seen_threads: set[bool] = set()
         self._places = [Place()]
         # The number of autograd's next node, each time that the module at work changed.
         self._first_nodes: list[int] = []
@@ -49,6 +52,9 @@ class Observer:
         """Call ``step`` twice. The first call only shows what the second starts with."""
         with self._watching():
             backward.run(step)
+            if not self._labeller.has_met_optimizer() and _has_compiled():
+                # One whose step is compiled calls no hook.
+                self._labeller.meet_those_with_state(value for value, _ in reach(step))
             self._has_started = True
             self._log.note(Started())
             self._note(self._labeller.lasting())
@@ -56,6 +62,10 @@ class Observer:
             with holdings.listening(self._declared), self._saved.watching():
                 backward.run(step)
             self._note(self._labeller.lasting())
+
+    def has_missed_the_work(self) -> bool:
+        """Whether modules were called, but only on other threads."""
+        return self._seen_threads == {False}
 
     def maker_of(self, node: Node) -> str | None:
         index = bisect.bisect_right(self._first_nodes, node.number)
@@ -85,9 +95,13 @@ class Observer:
         return self.ledger.hold(self._labeller.without_parameters(tensors), self._places[-1].module)
 
     def _begin_module(self, module: nn.Module, /, *_: Any, **__: Any) -> Finish | None:
+        self._seen_threads.add(self.sees_this_thread())
         if not self.sees_this_thread():
             return None
-        name, place = self._names.get(id(module)), self._places[-1]
+        # A compiled module stands for the one that it wraps.
+        wrapped = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+        name = self._names.get(id(module), self._names.get(id(wrapped)))
+        place = self._places[-1]
         if name is None:
             self._labeller.meet(module)
         if not self._has_started:
@@ -99,7 +113,10 @@ class Observer:
     def _begin_backward(self, call: backward.Backward) -> Finish | None:
         if not self.sees_this_thread():
             return None
-        receipts, place = self._saved.find_missed(call), self._places[-1]
+        if not self._has_started and _compiles_autograd():
+            self._saved.do_without_hooks()
+        receipts = self._saved.find_missed(call) if self._has_started else []
+        place = self._places[-1]
         if call.is_part_of_forward() or (place.in_backward and not call.accumulates):
             return lambda _: receipts.clear()
         leaves = call.leaves() if call.accumulates else []
@@ -158,3 +175,13 @@ class Observer:
     def _note(self, labels: list[Label]) -> None:
         if labels:
             self._log.note(Labelled(labels))
+
+
+def _has_compiled() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and "frames" in utilities.counters
+
+
+def _compiles_autograd() -> bool:
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return compiler is not None and compiler.compiled_autograd_enabled

@@ -29,7 +29,7 @@ def predict(
     meta device are taken to be on ``device``: by default the accelerator that the step's other
     tensors are on, or else the CPU.
 
-    The workspaces of torch's kernels are not seen, and compiled code is predicted as eager. A step
+    Most workspaces of torch's kernels are not seen, and compiled code is predicted as eager. A step
     whose control flow or shapes depend on floating-point values raises ``TapelessError``.
     """
     # Imported here, as fake tensors load torch's compiler.

@@ -1,5 +1,6 @@
 """The memory and time of one training step."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,4 +87,10 @@ def _observed(step: Step, model: nn.Module | None) -> dict[str, Any]:
     observer = Observer(log, model)
     with log.recording():
         observer.run(step)
+    if observer.has_missed_the_work():
+        warnings.warn(
+            "The step's modules ran on another thread, whose memory is not seen. Call profile on "
+            "the thread that does the work.",
+            stacklevel=4,
+        )
     return account(log.events(), observer)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch._C import _autograd
 from torch.utils._pytree import tree_leaves
 
-from tapeless.eager import never_compiled_hook
+from tapeless.eager import never_compiled_hook, transparent
 from tapeless.measure.backward import Backward
-from tapeless.measure.patches import replaced
+from tapeless.measure.patches import replaced, wrapping_functions
 from tapeless.measure.storages import storages_of
 
 _Hook = Callable[[Any], Any]
@@ -36,12 +36,18 @@ class SavedTensors:
         self._disable = _autograd._saved_tensors_hooks_disable
         self._enable = _autograd._saved_tensors_hooks_enable
         self._is_aside = self._has_missed_saves = False
+        self._uses_hooks = True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if not self._uses_hooks:
+            yield
+            return
         outer = _autograd._top_saved_tensors_default_hooks(True)
+        self._is_plain = outer is None
         self._own = self._wrapped(*(outer or (_keep, _unchanged)), counts=True)
         with ExitStack() as stack:
+            stack.enter_context(wrapping_functions(self._apply))
             self._push(*self._own)
             stack.callback(_autograd._pop_saved_tensors_default_hooks)
             for name, replacement in (
@@ -52,8 +58,12 @@ class SavedTensors:
                 stack.enter_context(replaced(_autograd, name, replacement))
             yield
 
+    def do_without_hooks(self) -> None:
+        """Compiled autograd holds on to what hooks unpack, so they would raise the peak."""
+        self._uses_hooks, self._has_missed_saves = False, True
+
     def find_missed(self, backward: Backward) -> list[object]:
-        """Receipts for what was saved under ``torch.func``, which allows no hooks."""
+        """Receipts for what was saved without our hooks, as it is under ``torch.func``."""
         if not self._has_missed_saves:
             return []
         saves = (each for node in backward.nodes() for each in _saves_of(node))
@@ -89,9 +99,30 @@ class SavedTensors:
             pack, unpack = self._wrapped(pack, unpack, counts=not in_backward)
         self._push(pack, unpack)
 
+    @transparent
+    def _apply(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A weight comes back from hooks without its attributes, such as a ``main_grad``."""
+        if not self._would_lose_attributes(args):
+            return apply(*args, **kwargs)
+        self._has_missed_saves = True
+        _autograd._pop_saved_tensors_default_hooks()
+        try:
+            return apply(*args, **kwargs)
+        finally:
+            self._push(*self._own)
+
+    @never_compiled_hook
+    def _would_lose_attributes(self, arguments: tuple[Any, ...]) -> bool:
+        weights = (each for each in arguments if isinstance(each, nn.Parameter))
+        has_any = any(not name.startswith("_") for each in weights for name in vars(each))
+        return has_any and self._is_plain and self._is_on_top()
+
+    def _is_on_top(self) -> bool:
+        return _autograd._top_saved_tensors_default_hooks(True) == self._own
+
     @never_compiled_hook
     def _step_aside(self, *arguments: Any) -> None:
-        if _autograd._top_saved_tensors_default_hooks(True) == self._own:
+        if self._is_on_top():
             _autograd._pop_saved_tensors_default_hooks()
             self._is_aside = self._has_missed_saves = True
         self._disable(*arguments)
@@ -111,7 +142,11 @@ def _tensors_in(packed: object, original: Tensor) -> list[Tensor]:
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), 0 if tensor.is_inference() else tensor._version
+    # A result would hold its own node, which holds it. A leaf must follow changes to its `.data`.
+    return (
+        tensor if tensor.is_leaf else tensor.detach(),
+        0 if tensor.is_inference() else tensor._version,
+    )
 
 
 def _unchanged(kept: tuple[Tensor, int]) -> Tensor:

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tapeless import dry_run
 from tapeless.errors import TapelessError
 from tapeless.measure.containers import keeping_random_state
+from tapeless.measure.fakes.detours import taking_detours
 from tapeless.measure.fakes.functions import Substitution
+from tapeless.measure.fakes.leaks import settle
 from tapeless.measure.fakes.operators import FakeLog
-from tapeless.measure.fakes.reach import reach
 from tapeless.measure.fakes.snapshots import Snapshots
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.patches import replaced, watched
+from tapeless.measure.reach import reach
 
 
 @contextmanager
@@ -35,10 +38,18 @@ def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
     twins = Twins(device or next(iter(accelerators), torch.device("cpu")))
     log, snapshots = FakeLog(twins), Snapshots(twins, reached)
 
-    def meet(owner: nn.Module | Optimizer, /, *_: Any, **__: Any) -> None:
+    thread = threading.get_ident()
+
+    def meet(owner: object, /, *_: Any, **__: Any) -> None:
         if dry_run.state.is_active:
             _require_predictable(owner)
+            _warn_of_fast_path(owner)
             snapshots.include(owner)
+        elif threading.get_ident() != thread and snapshots.covers(owner):
+            raise TapelessError(
+                f"Another thread uses a {type(owner).__name__} that is being predicted, and would "
+                "run it for real. Keep the whole step on the thread that calls predict."
+            )
 
     with ExitStack() as stack:
         stack.callback(snapshots.restore)
@@ -54,9 +65,30 @@ def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
         stack.enter_context(dry_run.active())
         stack.enter_context(watched(nn.Module, "_call_impl", meet))
         stack.enter_context(register_optimizer_step_pre_hook(meet))
+        stack.enter_context(watched(torch.optim.lr_scheduler.LRScheduler, "step", meet))
+        stack.enter_context(watched(torch.amp.GradScaler, "scale", meet))
+        stack.enter_context(taking_detours(twins))
         stack.enter_context(log)
         stack.enter_context(Substitution(twins, log).everywhere())
         yield log
+    settle(log, twins)
+
+
+def _warn_of_fast_path(owner: object) -> None:
+    """Torch takes it only where no mode is installed, and a fake one would hide its workspace."""
+    if (
+        isinstance(owner, nn.MultiheadAttention)
+        and owner.batch_first
+        and not owner.training
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in owner.parameters()))
+        and torch.backends.mha.get_fastpath_enabled()
+    ):
+        warnings.warn(
+            "The prediction may be too low: without gradients, an nn.MultiheadAttention in eval "
+            "mode can take a fused kernel that builds the whole attention matrix. Use "
+            "tapeless.profile, or torch.backends.mha.set_fastpath_enabled(False).",
+            stacklevel=1,
+        )
 
 
 def _require_predictable(owner: object) -> None:
@@ -64,7 +96,11 @@ def _require_predictable(owner: object) -> None:
     name = type(owner).__name__
     if isinstance(owner, LazyModuleMixin) and hasattr(owner, "_initialize_hook"):
         raise ValueError(f"The step calls an uninitialised {name}. Call it once before predict.")
-    kinds: tuple[type, ...] = (torch.jit.ScriptModule, nn.parallel.DistributedDataParallel)
+    kinds: tuple[type, ...] = (
+        torch.jit.ScriptModule,
+        nn.DataParallel,
+        nn.parallel.DistributedDataParallel,
+    )
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         kinds += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
     if isinstance(owner, kinds):

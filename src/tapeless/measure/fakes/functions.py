@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 from tapeless import dry_run
@@ -20,7 +19,7 @@ from tapeless.measure.backward import Backward
 from tapeless.measure.fakes.operators import FakeLog
 from tapeless.measure.fakes.twins import Twins, mapped
 from tapeless.measure.fakes.unknown import Unknown, ValueNeeded
-from tapeless.measure.patches import replaced
+from tapeless.measure.patches import replaced, wrapping_functions
 
 
 class Substitution(TorchFunctionMode):
@@ -57,10 +56,10 @@ class Substitution(TorchFunctionMode):
         engine = vars(torch.autograd)["_engine_run_backward"]
         group = torch._C._group_tensors_by_device_and_dtype
 
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             # A list keeps its identity, as the function may be meant to fill it.
             args = tuple(self._swapped(each) if isinstance(each, Tensor) else each for each in args)
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+            return original(*args, **kwargs)
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if not dry_run.state.is_active:
@@ -77,7 +76,6 @@ class Substitution(TorchFunctionMode):
 
         with ExitStack() as stack:
             for owner, name, replacement in (
-                (_SingleLevelFunction, "apply", classmethod(apply)),
                 (torch.autograd, "_engine_run_backward", run_backward),
                 (
                     torch._C,
@@ -86,7 +84,7 @@ class Substitution(TorchFunctionMode):
                 ),
             ):
                 stack.enter_context(replaced(owner, name, replacement))
-            with self:
+            with wrapping_functions(apply), self:
                 yield
 
     def _swapped(self, value: Any) -> Any:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from tapeless import dry_run
 from tapeless.errors import TapelessError
 from tapeless.measure.events import Allocated, Event, Node, Note, Released, Storage
+from tapeless.measure.fakes import kernels
 from tapeless.measure.fakes.twins import Twins, mapped, may_be_known
 from tapeless.measure.fakes.unknown import ValueNeeded
 from tapeless.measure.storages import dense_parts, storage_of, storages_of
@@ -29,12 +30,16 @@ aten = torch.ops.aten
 # Backward runs these in place on real tensors, but not under a dispatch mode.
 _SCATTERS = (aten.index_put, aten.index_add, aten.scatter, aten.scatter_add, aten.masked_scatter)
 _UNINITIALISED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty)
+_WORKSPACE = -1
 _FILLS = (aten.ones, aten.zeros, aten.full)
 _RECURRENT = (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class FakeLog(TorchDispatchMode):
+    # To refuse them in our own words.
+    supports_higher_order_operators = True
+
     def __init__(self, twins: Twins) -> None:
         super().__init__()
         self._twins = twins
@@ -58,9 +63,18 @@ class FakeLog(TorchDispatchMode):
     def sees_this_thread(self) -> bool:
         return dry_run.state.is_active
 
+    def survivors(self) -> list[str]:
+        """The operators whose fake results are still alive."""
+        alive = ((made, reference()) for made, reference in list(self._alive.values()))
+        return [
+            made.operator for made, each in alive if each is not None and each.device.type == "meta"
+        ]
+
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not isinstance(func, OpOverload):
+            raise _without_fake_kernel(func.name())
         if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
             return args[0].device
         if any(each not in (Tensor, FakeTensor) and _dispatches(each) for each in types):
@@ -76,7 +90,12 @@ class FakeLog(TorchDispatchMode):
             args, kwargs = mapped(self._twins.of, (args, kwargs))
             inputs = _tensors((args, kwargs))
             result = self._run(func, args, kwargs, inputs)
+            kernels.enlarge(func, args, result)
             self._log(func, result, inputs)
+            if size := kernels.workspace_bytes(func, args, result):
+                workspace = Storage((args[0].device, _WORKSPACE), size)
+                self.events += [self._allocated(func, workspace), Released(workspace)]
+                self._overwritable = None
         return result
 
     def _lift(self, fresh: Tensor) -> Tensor:
@@ -118,10 +137,7 @@ class FakeLog(TorchDispatchMode):
             if not is_known:
                 raise ValueNeeded(self._describe(func)) from None
         except UnsupportedOperatorException:
-            raise TapelessError(
-                f"{self._describe(func)} cannot run on fake tensors. Use tapeless.profile, which "
-                "runs the step for real, or give the operator a torch.library.register_fake."
-            ) from None
+            raise _without_fake_kernel(self._describe(func)) from None
         except Exception as error:
             error.add_note(f"{func} ran on fake tensors. If real ones work, use tapeless.profile.")
             raise
@@ -132,6 +148,9 @@ class FakeLog(TorchDispatchMode):
             # Its fake kernel takes bfloat16 alone, though the real one takes any float.
             narrow = (self._cast(each, torch.bfloat16) for each in args[:2])
             return self._cast(self._fake(func, (*narrow, *args[2:]), kwargs), args[0].dtype)
+        has_shape = any(type(each) is list and each and type(each[0]) is int for each in args)
+        if has_shape and not (func.is_view or func._schema.is_mutable):
+            args = mapped(self._twins.without_value, args)
         return self._twins.mode.dispatch(func, (), tuple(args), kwargs)
 
     def _cast(self, fake: Tensor, dtype: torch.dtype) -> Any:
@@ -142,9 +161,6 @@ class FakeLog(TorchDispatchMode):
 
     def _log(self, func: OpOverload, result: Any, inputs: list[Tensor]) -> None:
         given = {each.untyped_storage()._cdata for tensor in inputs for each in dense_parts(tensor)}
-        running = torch._C._current_autograd_node()
-        node = None if running is None else Node(running.name(), running._sequence_nr())
-        operator = self.function or func.overloadpacket.__name__
         for part in (each for tensor in _tensors(result) for each in dense_parts(tensor)):
             storage, found = part.untyped_storage(), storage_of(part)
             key = storage._cdata
@@ -154,14 +170,19 @@ class FakeLog(TorchDispatchMode):
                 continue
             if earlier:  # It was resized.
                 self._release(key)
-            allocated = Allocated(found, operator, node)
+            allocated = self._allocated(func, found)
             self._alive[key] = (
                 allocated,
                 weakref.ref(storage, functools.partial(self._release, key)),
             )
             self.events.append(allocated)
-            if node and inputs and not torch.is_grad_enabled():
+            if allocated.node and inputs and not torch.is_grad_enabled():
                 self._overwritable = self._overwritten(func, inputs[0], allocated)
+
+    def _allocated(self, func: OpOverload, storage: Storage) -> Allocated:
+        running = torch._C._current_autograd_node()
+        node = None if running is None else Node(running.name(), running._sequence_nr())
+        return Allocated(storage, self.function or func.overloadpacket.__name__, node)
 
     def _overwritten(self, func: OpOverload, first: Tensor, result: Allocated) -> int | None:
         key = first.untyped_storage()._cdata if first.layout == torch.strided else None
@@ -184,6 +205,12 @@ class FakeLog(TorchDispatchMode):
             self.events.insert(last, released)
         else:
             self.events.append(released)
+
+
+def _without_fake_kernel(operator: str) -> TapelessError:
+    return TapelessError(
+        f"{operator} cannot run on fake tensors. Use tapeless.profile, which runs the real one."
+    )
 
 
 def _dispatches(kind: type) -> bool:

@@ -11,14 +11,13 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tapeless.measure import containers
-from tapeless.measure.fakes.reach import Globals, reach
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.fakes.unknown import Unknown
+from tapeless.measure.reach import TORCH_STATE, Globals, is_a_librarys, reach
 
 _ABSENT = object()
 _SEARCHED_OBJECTS = 1000
@@ -32,9 +31,12 @@ class Snapshots:
         # Weakly, or a module or an optimizer that the step makes would outlive its call.
         self._later = WeakIdKeyDictionary()
 
-    def include(self, owner: nn.Module | Optimizer) -> None:
+    def covers(self, owner: object) -> bool:
+        return owner in self._covered
+
+    def include(self, owner: object) -> None:
         """For one that the walk from the step did not find."""
-        if owner not in self._covered:
+        if not self.covers(owner):
             self._later[owner] = self._take(pair for pair in reach(owner) if pair[1])
 
     def restore(self) -> None:
@@ -42,6 +44,7 @@ class Snapshots:
         for undos in (*reversed(list(self._later.values())), self._first):
             for undo in undos:
                 undo()
+        self._later.clear()
 
     def _take(self, reached: Iterable[tuple[Any, bool]]) -> list[Callable[[], None]]:
         undos: dict[tuple[int, bool], Callable[[], None]] = {}
@@ -51,11 +54,13 @@ class Snapshots:
                 value, kind = value.variables, dict
             if (key := (id(value), is_torch)) in undos:
                 continue
-            if issubclass(kind, nn.Module | Optimizer):
+            if issubclass(kind, TORCH_STATE):
                 self._covered[value] = True
             elif issubclass(kind, containers.MUTABLE):
                 undo = containers.restore if is_torch else self._clean
                 undos[key] = functools.partial(undo, value, containers.contents_of(value))
+            elif issubclass(kind, type) and not is_a_librarys(value):
+                undos[key] = functools.partial(self._clean_class, value, dict(vars(value)))
             elif kind is types.CellType:
                 undos[key] = functools.partial(self._clean_cell, value, _cell_contents(value))
         return list(undos.values())
@@ -77,6 +82,13 @@ class Snapshots:
             else:
                 del container[key]
 
+    def _clean_class(self, kind: type, before: dict[str, Any]) -> None:
+        for name, value in list(vars(kind).items()):
+            if value is not before.get(name, _ABSENT) and self._is_spoiled(value):
+                delattr(kind, name)
+                if name in before:
+                    setattr(kind, name, before[name])
+
     def _clean_cell(self, cell: types.CellType, before: object) -> None:
         now = _cell_contents(cell)
         if now is not before and self._is_spoiled(now):
@@ -86,11 +98,14 @@ class Snapshots:
                 cell.cell_contents = before
 
     def _is_spoiled(self, value: object) -> bool:
-        return any(
-            type(each) is Unknown
-            or (issubclass(type(each), Tensor) and self._twins.is_stand_in(each))
-            for each, _ in itertools.islice(reach(value), _SEARCHED_OBJECTS)
-        )
+        return holds_stand_in(value, self._twins)
+
+
+def holds_stand_in(value: object, twins: Twins) -> bool:
+    return any(
+        type(each) is Unknown or (issubclass(type(each), Tensor) and twins.has_made(each))
+        for each, _ in itertools.islice(reach(value), _SEARCHED_OBJECTS)
+    )
 
 
 def _cell_contents(cell: types.CellType) -> object:

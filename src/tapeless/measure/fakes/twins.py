@@ -81,6 +81,13 @@ class Twins:
         """Whether it lacks its true values."""
         return getattr(tensor, "fake_mode", None) is self.mode or self._is_spoiled(tensor)
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return self.is_stand_in(tensor) or self.is_known(tensor)
+
+    def forget(self) -> None:
+        for table in (self._twins, self._originals, self._storages, self._recipes):
+            table.clear()
+
     def adopt(self, known: Tensor) -> Tensor:
         self._is_intact.setdefault(known.untyped_storage(), True)
         return known
@@ -112,6 +119,13 @@ class Twins:
             if is_intact and twin.numel() == 1:
                 return self._constant(twin)
             return self._fake(twin, UntypedStorage(twin.untyped_storage().nbytes(), device="meta"))
+
+    def without_value(self, fake: Tensor) -> Tensor:
+        """Torch runs an operator on constants for real, however large its result."""
+        if getattr(fake, "constant", None) is None:
+            return fake
+        with _plainly():
+            return self._fake(fake, UntypedStorage(fake.untyped_storage().nbytes(), device="meta"))
 
     def _state(self, tensor: Tensor) -> bool | None:
         if type(tensor) is not Tensor:

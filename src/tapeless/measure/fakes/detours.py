@@ -1,0 +1,96 @@
+"""Parts of torch that cannot run on fake tensors as they stand, or would do harm."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import dataloader
+
+from tapeless import dry_run
+from tapeless.errors import TapelessError
+from tapeless.measure.fakes.twins import Twins
+from tapeless.measure.patches import replaced
+
+
+@contextmanager
+def taking_detours(twins: Twins) -> Iterator[None]:
+    """Each detour gets the original function, and then its arguments."""
+    with ExitStack() as stack:
+        for owner, name, detour in (
+            (dataloader.DataLoader, "__iter__", _for_real),
+            (dataloader._BaseDataLoaderIter, "__next__", _for_real),
+            (torch.amp.GradScaler, "_maybe_opt_step", _step_without_overflow),
+            (torch.serialization, "_check_save_filelike", _refuse_saving),
+            (torch.utils, "swap_tensors", functools.partial(_swap, twins)),
+            (nn.Module, "_apply", functools.partial(_convert, twins)),
+        ):
+            stack.enter_context(replaced(owner, name, _in_dry_runs(detour, getattr(owner, name))))
+        yield
+
+
+def _in_dry_runs(detour: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if dry_run.state.is_active:
+            return detour(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _for_real(original: Callable[..., Any], *args: Any) -> Any:
+    """A loader that failed halfway, or forked its workers under our modes, would stay broken."""
+    with ExitStack() as stack:
+        stack.enter_context(dry_run.active(False))
+        stack.enter_context(_disable_current_modes())
+        for _ in _get_current_function_mode_stack():
+            stack.enter_context(_pop_mode_temporarily())
+        return original(*args)
+
+
+def _step_without_overflow(
+    _original: object, _scaler: object, optimizer: Any, _state: object, *args: Any, **kwargs: Any
+) -> Any:
+    return optimizer.step(*args, **kwargs)
+
+
+def _refuse_saving(*_: object) -> NoReturn:
+    raise TapelessError(
+        "The step calls torch.save, which would replace a file with fake tensors. Leave that out "
+        "of the step, or use tapeless.profile."
+    )
+
+
+def _swap(twins: Twins, original: Callable[..., None], *tensors: torch.Tensor) -> None:
+    if any(twins.of(each) is not each for each in tensors):
+        _refuse_conversion()
+    original(*tensors)
+
+
+def _convert(
+    twins: Twins,
+    original: Callable[..., Any],
+    module: nn.Module,
+    fn: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """``to`` and its kin, which would part the module from its optimizer."""
+    tensors = [*module.parameters(), *module.buffers()]
+    with torch.no_grad():
+        if all(fn(each) is twins.of(each) for each in tensors):
+            return module
+    if any(twins.of(each) is not each for each in module.parameters()):
+        _refuse_conversion()
+    return original(module, fn, *args, **kwargs)
+
+
+def _refuse_conversion() -> NoReturn:
+    raise TapelessError(
+        "The step moves, converts or swaps a model's weights, and a prediction must leave them as "
+        "they are. Do that before calling predict, or use tapeless.profile."
+    )
