@@ -1,6 +1,7 @@
 """The allocator's own events, as torch's profiler records them."""
 
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
@@ -14,13 +15,27 @@ from torch.autograd import profiler
 
 from tapeless.measure import noise
 from tapeless.measure.blocks import history_of
-from tapeless.measure.events import Allocated, Event, Node, Note, Place, Released, Started, Storage
+from tapeless.measure.events import (
+    Address,
+    Allocated,
+    Event,
+    Node,
+    Note,
+    Place,
+    Released,
+    Started,
+    Storage,
+)
 from tapeless.measure.patches import ProfilerBusy, exclusively, replaced
 from tapeless.measure.storages import storages_of
 
 _MEMORY = "[memory]"
 _NOTE = "tapeless.note "
 _EVALUATION = "autograd::engine::evaluate_function: "
+_SCALAR_BYTES = 8
+
+_Entry = tuple[int, int, Any, str, Node | None]
+"""A time, a change in bytes, a note or the allocator's record, and its operator and node."""
 
 
 def peak_bytes(step: Callable[[], object], *, warm_up: bool = True) -> int:
@@ -87,13 +102,14 @@ class AllocatorLog:
     def events(self) -> list[Event]:
         """Of what came before the first note, only the allocations that outlived it."""
         entries = sorted(self._entries(), key=itemgetter(0))
-        start = next(index for index, entry in enumerate(entries) if entry[1] is self._notes[0])
-        earlier = {(entry[1].device, entry[1].ptr): entry for entry in entries[:start]}
-        alive = [entry for entry in earlier.values() if entry[1].alloc_size > 0]
-        return [_event(*entry[1:]) for entry in (*alive, *entries[start:])]
+        start = next(index for index, entry in enumerate(entries) if entry[2] is self._notes[0])
+        alive: dict[Address, _Entry] = {}
+        for entry in _without_scalars(entries[:start]):
+            alive[entry[2].device, entry[2].ptr] = entry
+        earlier = [entry for entry in alive.values() if entry[1] > 0]
+        return [_event(*entry[1:]) for entry in (*earlier, *_without_scalars(entries[start:]))]
 
-    def _entries(self) -> Iterator[tuple[int, Any, str, Node | None]]:
-        """The time, the note or allocator's record, and the operator and node that it is in."""
+    def _entries(self) -> Iterator[_Entry]:
         roots = self._profiler.kineto_results.experimental_event_tree()
         thread = next(each.start_tid for each in roots if each.name.startswith(_NOTE))
         pending: list[tuple[Any, str, Node | None]] = [(iter(roots), "", None)]
@@ -102,9 +118,10 @@ class AllocatorLog:
             for event in siblings:
                 name = event.name
                 if name == _MEMORY:
-                    yield event.start_time_ns, event.extra_fields, operator, node
+                    record = event.extra_fields
+                    yield event.start_time_ns, record.alloc_size, record, operator, node
                 elif name.startswith(_NOTE):
-                    yield event.start_time_ns, self._notes[int(name[len(_NOTE) :])], "", None
+                    yield event.start_time_ns, 0, self._notes[int(name[len(_NOTE) :])], "", None
                 elif children := event.children:
                     if not name.startswith(_EVALUATION):
                         operator = operator or _operator(name)
@@ -123,10 +140,30 @@ def _operator(name: str) -> str:
     return "" if namespace == "torch" else operator
 
 
-def _event(record: Any, operator: str, node: Node | None) -> Event:
+def _without_scalars(entries: list[_Entry]) -> list[_Entry]:
+    """Torch wraps each Python number in a tensor, and those would fill an optimizer's timeline.
+
+    One that is released at once is dropped, unless it is part of the peak.
+    """
+    totals = list(itertools.accumulate(map(itemgetter(1), entries), initial=0))
+    peak = totals.index(max(totals))
+    kept: list[_Entry] = []
+    for part in (entries[:peak], entries[peak:]):
+        first = len(kept)
+        for entry in part:
+            is_pair = (
+                -_SCALAR_BYTES <= entry[1] < 0 and len(kept) > first and kept[-1][1] == -entry[1]
+            )
+            if is_pair and kept[-1][2].ptr == entry[2].ptr:
+                kept.pop()
+            else:
+                kept.append(entry)
+    return kept
+
+
+def _event(size: int, record: Any, operator: str, node: Node | None) -> Event:
     if isinstance(record, Note):
         return record
-    size = record.alloc_size
     storage = Storage((record.device, record.ptr), abs(size))
     return Allocated(storage, operator, node) if size > 0 else Released(storage)
 

@@ -1,7 +1,9 @@
 """The memory and time of one training step."""
 
+import gc
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,4 +95,17 @@ def _observed(step: Step, model: nn.Module | None) -> dict[str, Any]:
             "the thread that does the work.",
             stacklevel=4,
         )
-    return account(log.events(), observer)
+    with _without_collections():
+        return account(log.events(), observer)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Reading the events makes thousands of objects, which would set the collector off in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

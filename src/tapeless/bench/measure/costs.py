@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
@@ -22,7 +21,7 @@ UNWATCHED = "unwatched"
 
 def overhead(full: bool) -> Section:
     builds = {name: QUICK[name] for name in ("transformer", "reversible")}
-    rounds = dict.fromkeys(builds, 21 if full else 5)
+    rounds = dict.fromkeys(builds, 41 if full else 5)
     if full:
         builds["Llama 135M"], rounds["Llama 135M"] = SLOW["Llama 135M"], 3
     cases = [
@@ -82,7 +81,6 @@ def _prepare_large(name: str) -> Callable[[str], Trial]:
 
 
 def _predict_large(name: str) -> dict[str, float]:
-    warnings.simplefilter("ignore", FutureWarning)
     metrics: dict[str, float] = {}
 
     def build_and_predict() -> None:

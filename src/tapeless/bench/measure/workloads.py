@@ -60,7 +60,8 @@ def _llama(
     config = transformers.LlamaConfig(**fields, use_cache=False, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).train()
     if checkpoints:
-        model.gradient_checkpointing_enable()
+        # transformers has renamed it.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     tokens = torch.randint(sizes[0], shape)
     return _training(model, lambda: model(tokens, labels=tokens).loss)
 
