@@ -18,6 +18,8 @@ def test_the_errors_and_a_large_prediction_are_reported(tmp_path, monkeypatch):
     errors, *timed, large = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert errors["metrics"]["profile_error"] == 0
     assert abs(errors["metrics"]["prediction_error"]) < 0.1
-    assert [row["seconds"]["runs"] for row in timed] == [5] * 4
+    assert [set(row["metrics"]) for row in timed] == [
+        {"step_seconds", "slowdown", "slowdown_with_analysis"}
+    ] * 2
     assert large["metrics"]["billions"] > 8
     assert large["metrics"]["resident_bytes"] < 2 * 2**30 < large["metrics"]["peak_bytes"]

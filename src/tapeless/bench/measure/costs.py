@@ -2,12 +2,12 @@
 
 import functools
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from torch import Tensor
 
 from tapeless import heap
 from tapeless.bench.measure.workloads import LARGE, QUICK, SLOW, Workload, skip_reason
@@ -15,8 +15,7 @@ from tapeless.bench.schema import OURS, Case, Section, Trial
 from tapeless.measure.predict import predict
 from tapeless.measure.process import growth_bytes
 from tapeless.measure.profile import footprint_of
-
-UNWATCHED = "unwatched"
+from tapeless.measure.timing import time_interleaved, time_once
 
 
 def overhead(full: bool) -> Section:
@@ -27,15 +26,15 @@ def overhead(full: bool) -> Section:
     cases = [
         Case(
             {"model": name},
-            [OURS, UNWATCHED],
-            functools.partial(_prepare_overhead, build),
+            [OURS],
+            functools.partial(_prepare_overhead, build, rounds[name]),
             tolerance=0,
-            rounds=rounds[name],
+            rounds=0,
             skip_reason=skip_reason(name),
         )
         for name, build in builds.items()
     ]
-    title = "Two steps under the memory profiler, with its analysis, and two without"
+    title = "The time of a step whose memory is being measured, over that of an unwatched one"
     return Section("overhead", title, cases, "rows")
 
 
@@ -55,19 +54,25 @@ def large() -> Section:
     return Section("large", title, cases, "rows")
 
 
-def _prepare_overhead(build: Callable[[], Workload]) -> Callable[[str], Trial]:
+def _prepare_overhead(build: Callable[[], Workload], rounds: int) -> Callable[[str], Trial]:
     step, model = build()
     step()
 
-    def run(name: str) -> list[Tensor]:
-        if name == OURS:
-            footprint_of(step, model)
-        else:
-            step()
-            step()
-        return []
+    def ratios() -> dict[str, float]:
+        calls: list[float] = []
+        # A recording takes two calls, of which the second is measured.
+        pairs = {
+            "watched": lambda: footprint_of(lambda: calls.append(time_once(step)), model),
+            "unwatched": lambda: (step(), step()),
+        }
+        medians = {name: each.median for name, each in time_interleaved(pairs, rounds).items()}
+        return {
+            "step_seconds": medians["unwatched"] / 2,
+            "slowdown": 2 * statistics.median(calls[1::2]) / medians["unwatched"],
+            "slowdown_with_analysis": medians["watched"] / medians["unwatched"],
+        }
 
-    return lambda name: Trial(functools.partial(run, name), has_memory=False)
+    return lambda _: Trial(list, ratios, has_memory=False)
 
 
 def _prepare_large(name: str) -> Callable[[str], Trial]:
