@@ -23,6 +23,18 @@ def sines(x, count):
     return x
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum(0)
+
+
 def square_layers(count):
     """Each weight takes a mebibyte, and so does each activation of 512 rows."""
     return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(count)))

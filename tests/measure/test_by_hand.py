@@ -177,16 +177,21 @@ def test_hooks_count_for_what_they_keep(measure):
         assert measure(step).saved_bytes == 5 * MIB
 
 
-@pytest.mark.parametrize("has_model", [True, False])
-def test_adam_keeps_two_copies_of_the_weights(measure, has_model):
-    model, x = square_layers(4), torch.ones(512, 512)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+def adam_on_four_layers(rows, **options):
+    model, x = square_layers(4), torch.ones(rows, 512)
+    optimizer = torch.optim.Adam(model.parameters(), **options)
 
     def step():
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    return step, model
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_adam_keeps_two_copies_of_the_weights(measure, has_model):
+    step, model = adam_on_four_layers(512, fused=True)
     result = measure(step, model=model if has_model else None)
     assert_split(result.before, weights=4, optimizer_state=8)
     assert result.at_peak.total == result.before.total + result.peak_bytes
@@ -200,14 +205,7 @@ def test_adam_keeps_two_copies_of_the_weights(measure, has_model):
 
 
 def test_a_peak_in_the_optimizer(measure):
-    model, x = square_layers(4), torch.ones(1, 512)
-    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
-
-    def step():
-        model(x).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    step, model = adam_on_four_layers(1, foreach=True)
     result = measure(step, model=model)
     assert_split(result.rise, gradients=4, temporaries=4)
     assert (result.peak_phase, result.largest[0].operator) == ("update", "Adam.step")

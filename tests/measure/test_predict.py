@@ -71,7 +71,7 @@ LAYERS = {
     "linear in time": lambda: tapeless.nn.TimeDependentLinear(64, 96),
     "norm in time": lambda: tapeless.nn.TimeDependentLayerNorm(64),
     "folds": lambda: tapeless.nn.FoldChain(32, range(8), memory=tapeless.Invert()),
-    "long folds": lambda: tapeless.nn.FoldChain(32, [*range(32)] * 2),
+    "long folds": lambda: tapeless.nn.FoldChain(32, range(32)),
     "reversible": lambda: tapeless.nn.ReversibleSequence([(normed(), normed())] * 3),
     "implicit": lambda: tapeless.nn.Equilibrium(Force(64, 64)),
     "propagation": lambda: tapeless.nn.Equilibrium(

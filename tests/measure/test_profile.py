@@ -18,7 +18,16 @@ from tapeless.measure.blocks import history_of
 from tapeless.measure.events import Allocated, Released, Started, Storage
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 
-from steps import MIB, allocators_peak, installed, mebibyte, sines, square_layers, transformer
+from steps import (
+    MIB,
+    Scale,
+    allocators_peak,
+    installed,
+    mebibyte,
+    sines,
+    square_layers,
+    transformer,
+)
 
 
 @pytest.mark.parametrize(
@@ -77,12 +86,7 @@ def test_a_step_that_is_compiled_whole_with_its_backward_and_optimizer():
 
 
 def test_a_custom_backward_finds_its_weights_attributes(measure):
-    class Accumulating(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weight):
-            ctx.save_for_backward(x, weight)
-            return x * weight
-
+    class Accumulating(Scale):
         @staticmethod
         def backward(ctx, gradient):
             x, weight = ctx.saved_tensors

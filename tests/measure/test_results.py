@@ -55,6 +55,7 @@ def test_the_printed_table(comparison):
 
 def test_a_notebook_shows_the_same_cells(comparison):
     for result in (comparison, *comparison.values()):
+        assert result._repr_mimebundle_(include=None) == {"text/plain": str(result)}
         shown = " ".join(ElementTree.fromstring(result._repr_html_()).itertext()).split()
         assert shown == [word for word in str(result).split() if set(word) != {"-"} or word == "-"]
 

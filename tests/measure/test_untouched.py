@@ -16,20 +16,7 @@ from torch import nn
 import tapeless
 from tapeless.replay import buffers
 
-from steps import MIB, mebibyte
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return gradient * weight, (gradient * x).sum(0)
-
+from steps import MIB, Scale, mebibyte
 
 scale = Scale.apply
 

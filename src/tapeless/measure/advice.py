@@ -30,7 +30,11 @@ def advice(result: "Footprint") -> str | None:
     }
     activations = peak.activations - loss["activations"]
     candidates = [
-        (activations, "Activations are", _for_activations(result)),
+        (
+            activations,
+            f"Activations{' outside the loss' if of_loss else ''} are",
+            _for_activations(result),
+        ),
         (peak.temporaries - loss["temporaries"], "Temporaries are", _for_temporaries(result)),
         (
             sum(loss.values()),

@@ -34,8 +34,8 @@ class Displayed:
     def __str__(self) -> str:
         return "\n\n".join(map(_as_text, self._parts()))
 
-    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": str(self)}
 
     def _repr_html_(self) -> str:
         return f"<div>{''.join(map(_as_html, self._parts()))}</div>"

@@ -1,34 +1,24 @@
 """How near a profile's peak and a prediction's are to that of an unwatched step."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 
-from tapeless.bench.measure.workloads import QUICK, SLOW, Workload, skip_reason
-from tapeless.bench.schema import OURS, Case, Section, Trial
+from tapeless.bench.measure.workloads import QUICK, SLOW, Metrics, Workload, case
+from tapeless.bench.schema import Section
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.predict import predict
 from tapeless.measure.profile import footprint_of
 
 
 def section(full: bool) -> Section:
-    cases = [
-        Case(
-            {"model": name},
-            [OURS],
-            functools.partial(_prepare, build),
-            tolerance=0,
-            rounds=0,
-            skip_reason=skip_reason(name),
-        )
-        for name, build in (QUICK | SLOW if full else QUICK).items()
-    ]
+    builds = QUICK | SLOW if full else QUICK
+    cases = [case(name, _prepare, build) for name, build in builds.items()]
     title = "The peak of an AdamW step by the allocator's events, and the errors of ours"
     return Section("accuracy", title, cases, "rows")
 
 
-def _prepare(build: Callable[[], Workload]) -> Callable[[str], Trial]:
+def _prepare(build: Callable[[], Workload]) -> Metrics:
     torch.manual_seed(0)
     step, model = build()
 
@@ -41,4 +31,4 @@ def _prepare(build: Callable[[], Workload]) -> Callable[[str], Trial]:
             "prediction_error": predicted / peak - 1,
         }
 
-    return lambda _: Trial(list, errors, has_memory=False)
+    return errors

@@ -1,6 +1,5 @@
 """The time that profiling adds, and the time and memory that predicting takes."""
 
-import functools
 import multiprocessing
 import statistics
 import time
@@ -10,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from tapeless import heap
-from tapeless.bench.measure.workloads import LARGE, QUICK, SLOW, Workload, skip_reason
-from tapeless.bench.schema import OURS, Case, Section, Trial
+from tapeless.bench.measure.workloads import LARGE, QUICK, SLOW, Metrics, Workload, case
+from tapeless.bench.schema import Section
 from tapeless.measure.predict import predict
 from tapeless.measure.process import growth_bytes
 from tapeless.measure.profile import footprint_of
@@ -23,38 +22,18 @@ def overhead(full: bool) -> Section:
     rounds = dict.fromkeys(builds, 41 if full else 5)
     if full:
         builds["Llama 135M"], rounds["Llama 135M"] = SLOW["Llama 135M"], 3
-    cases = [
-        Case(
-            {"model": name},
-            [OURS],
-            functools.partial(_prepare_overhead, build, rounds[name]),
-            tolerance=0,
-            rounds=0,
-            skip_reason=skip_reason(name),
-        )
-        for name, build in builds.items()
-    ]
+    cases = [case(name, _prepare_overhead, builds[name], rounds[name]) for name in builds]
     title = "The time of a step whose memory is being measured, over that of an unwatched one"
     return Section("overhead", title, cases, "rows")
 
 
 def large() -> Section:
-    cases = [
-        Case(
-            {"model": name},
-            [OURS],
-            functools.partial(_prepare_large, name),
-            tolerance=0,
-            rounds=0,
-            skip_reason=skip_reason(name),
-        )
-        for name in LARGE
-    ]
+    cases = [case(name, _prepare_large, name) for name in LARGE]
     title = "Predicting 4 x 4,096 tokens in a new process, with its imports"
     return Section("large", title, cases, "rows")
 
 
-def _prepare_overhead(build: Callable[[], Workload], rounds: int) -> Callable[[str], Trial]:
+def _prepare_overhead(build: Callable[[], Workload], rounds: int) -> Metrics:
     step, model = build()
     step()
 
@@ -72,17 +51,17 @@ def _prepare_overhead(build: Callable[[], Workload], rounds: int) -> Callable[[s
             "slowdown_with_analysis": medians["watched"] / medians["unwatched"],
         }
 
-    return lambda _: Trial(list, ratios, has_memory=False)
+    return ratios
 
 
-def _prepare_large(name: str) -> Callable[[str], Trial]:
+def _prepare_large(name: str) -> Metrics:
     def costs() -> dict[str, float]:
         start = time.perf_counter()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             metrics = pool.submit(_predict_large, name).result()
             return metrics | {"wall_seconds": time.perf_counter() - start}
 
-    return lambda _: Trial(list, costs, has_memory=False)
+    return costs
 
 
 def _predict_large(name: str) -> dict[str, float]:

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tapeless.bench.schema import OURS, Case, Trial
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 from tapeless.training.ordinary import OrdinaryTransformer
+
+Metrics = Callable[[], dict[str, float]]
 
 _SMALL = {"vocab": 256, "width": 128, "heads": 4, "context": 128}
 _LLAMA_SIZES = (
@@ -27,9 +30,15 @@ class Workload(NamedTuple):
     model: nn.Module
 
 
-def skip_reason(name: str) -> str | None:
+def case(name: str, prepare: Callable[..., Metrics], *arguments: object) -> Case:
+    """One row, whose figures come from the function that ``prepare(*arguments)`` returns."""
+
+    def trials() -> Callable[[str], Trial]:
+        return lambda _: Trial(list, prepare(*arguments), has_memory=False)
+
     is_missing = name.startswith("Llama") and importlib.util.find_spec("transformers") is None
-    return "transformers is not installed" if is_missing else None
+    reason = "transformers is not installed" if is_missing else None
+    return Case({"model": name}, [OURS], trials, tolerance=0, rounds=0, skip_reason=reason)
 
 
 def _training(model: nn.Module, loss: Callable[[], Any], autocast: bool = False) -> Workload:
