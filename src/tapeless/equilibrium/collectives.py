@@ -1,17 +1,14 @@
 """Refusing a force that talks to other processes."""
 
-import sys
-
 from torch import nn
 
 from tapeless.errors import TapelessError
+from tapeless.wrappers import distributed_types
 
 
 def refuse_collectives(force: nn.Module) -> None:
     """Each process iterates as long as its own samples need, so their calls would not pair up."""
-    kinds: tuple[type, ...] = (nn.parallel.DistributedDataParallel,)
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        kinds += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
+    kinds = distributed_types()
     for module in force.modules():
         if isinstance(module, kinds) or (isinstance(module, nn.SyncBatchNorm) and module.training):
             raise TapelessError(

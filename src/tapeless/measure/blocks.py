@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,9 +47,9 @@ class History:
     """Of one device. A block has one kind for its whole life."""
 
     device: torch.device
-    before: list[Block] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
-    backward_passes: int = 0
+    before: list[Block]
+    changes: list[Change]
+    backward_passes: int
 
     @cached_property
     def rises(self) -> list[int]:
@@ -142,9 +142,8 @@ class _Reader:
 
     def _add_older(self, storage: Storage) -> Block:
         block = Block(storage.size)
-        if self._has_started:
-            self._older.add(block)
-            self.before[storage.address[0]].append(block)
+        self._older.add(block)
+        self.before[storage.address[0]].append(block)
         return block
 
     def _change(self, device: torch.device, block: Block, size: int) -> None:

@@ -31,7 +31,7 @@ _next_node_number = torch._C._autograd._get_sequence_nr
 
 class Observer:
     def __init__(self, log: Log, model: nn.Module | None) -> None:
-        self._log, self._model = log, model
+        self._log = log
         self.sees_this_thread = log.sees_this_thread
         self.modules = {} if model is None else dict(model.named_modules())
         self._names = {id(module): name for name, module in self.modules.items()}
@@ -95,8 +95,8 @@ class Observer:
         return self.ledger.hold(self._labeller.without_parameters(tensors), self._places[-1].module)
 
     def _begin_module(self, module: nn.Module, /, *_: Any, **__: Any) -> Finish | None:
-        self._seen_threads.add(self.sees_this_thread())
-        if not self.sees_this_thread():
+        self._seen_threads.add(is_seen := self.sees_this_thread())
+        if not is_seen:
             return None
         # A compiled module stands for the one that it wraps.
         wrapped = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401

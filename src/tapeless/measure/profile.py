@@ -48,12 +48,10 @@ def profile(step: Step, *, model: nn.Module | None = None) -> Profile:
     its modules by name, and its weights are known even behind a detached alias.
     """
     require_arguments(step, model)
-    return profile_all({"": (step, model)}, _TIMED_CALLS)[""]
+    return profile_all({"": (step, model)})[""]
 
 
-def profile_all(
-    steps: Mapping[str, tuple[Step, nn.Module | None]], timed_calls: int = _TIMED_CALLS
-) -> dict[str, Profile]:
+def profile_all(steps: Mapping[str, tuple[Step, nn.Module | None]]) -> dict[str, Profile]:
     """The steps are timed in turns, so that a change in the machine's speed hits all alike."""
     fields: dict[str, dict[str, Any]] = {}
     with exclusively():
@@ -62,7 +60,7 @@ def profile_all(
             # Unwatched, so that nothing is compiled with our patches in it.
             step()
             fields[name] = _observed(step, model) | {"process_growth_bytes": growth_bytes(step)}
-        times = time_phases({name: step for name, (step, _) in steps.items()}, timed_calls)
+        times = time_phases({name: step for name, (step, _) in steps.items()}, _TIMED_CALLS)
     for name in steps:
         fields[name].update(times[name])
     return {name: Profile(**fields[name]) for name in steps}

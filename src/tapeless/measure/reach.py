@@ -76,8 +76,8 @@ def _held_by(value: Any) -> list[Any]:
         return [value.__self__, value.__func__]
     if _is(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    with contextlib.suppress(AttributeError, TypeError, ValueError):
-        if _is(value, types.CellType):
+    if _is(value, types.CellType):
+        with contextlib.suppress(ValueError):  # It is empty.
             return [value.cell_contents]
     if _is(value, (Globals, types.CellType)):
         return []

@@ -1,7 +1,6 @@
 """All that must be in place while a step runs without memory."""
 
 import logging
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from tapeless.measure.fakes.snapshots import Snapshots
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.patches import replaced, watched
 from tapeless.measure.reach import reach
+from tapeless.wrappers import distributed_types
 
 
 @contextmanager
@@ -96,14 +96,7 @@ def _require_predictable(owner: object) -> None:
     name = type(owner).__name__
     if isinstance(owner, LazyModuleMixin) and hasattr(owner, "_initialize_hook"):
         raise ValueError(f"The step calls an uninitialised {name}. Call it once before predict.")
-    kinds: tuple[type, ...] = (
-        torch.jit.ScriptModule,
-        nn.DataParallel,
-        nn.parallel.DistributedDataParallel,
-    )
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        kinds += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
-    if isinstance(owner, kinds):
+    if isinstance(owner, (torch.jit.ScriptModule, nn.DataParallel, *distributed_types())):
         raise TapelessError(
             f"A {name} cannot run on fake tensors without being changed. Predict the plain module "
             "that it was made from, or use tapeless.profile."

@@ -6,7 +6,7 @@ included, goes to the twin.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,18 +74,16 @@ class Substitution(TorchFunctionMode):
             finally:
                 self._log.function = earlier
 
-        with ExitStack() as stack:
-            for owner, name, replacement in (
-                (torch.autograd, "_engine_run_backward", run_backward),
-                (
-                    torch._C,
-                    "_group_tensors_by_device_and_dtype",
-                    lambda *args: group(*self._swapped(args)),
-                ),
-            ):
-                stack.enter_context(replaced(owner, name, replacement))
-            with wrapping_functions(apply), self:
-                yield
+        def group_twins(*args: Any) -> Any:
+            return group(*self._swapped(args))
+
+        with (
+            replaced(torch.autograd, "_engine_run_backward", run_backward),
+            replaced(torch._C, "_group_tensors_by_device_and_dtype", group_twins),
+            wrapping_functions(apply),
+            self,
+        ):
+            yield
 
     def _swapped(self, value: Any) -> Any:
         return mapped(self._twins.of, value) if dry_run.state.is_active else value

@@ -28,5 +28,7 @@ def settle(log: FakeLog, twins: Twins) -> None:
 
 def _cached(cache: "functools._lru_cache_wrapper[object]") -> list[object]:
     """Its keys and results, which only the collector can list."""
-    own = {id(cache.__wrapped__), id(vars(cache))} if cache.cache_info().currsize else None
-    return [] if own is None else [each for each in gc.get_referents(cache) if id(each) not in own]
+    if not cache.cache_info().currsize:
+        return []
+    own = {id(cache.__wrapped__), id(vars(cache))}
+    return [each for each in gc.get_referents(cache) if id(each) not in own]

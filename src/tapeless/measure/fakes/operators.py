@@ -21,7 +21,7 @@ from tapeless import dry_run
 from tapeless.errors import TapelessError
 from tapeless.measure.events import Allocated, Event, Node, Note, Released, Storage
 from tapeless.measure.fakes import kernels
-from tapeless.measure.fakes.twins import Twins, mapped, may_be_known
+from tapeless.measure.fakes.twins import Twins, is_foreign_subclass, mapped, may_be_known
 from tapeless.measure.fakes.unknown import ValueNeeded
 from tapeless.measure.storages import dense_parts, storage_of, storages_of
 
@@ -77,7 +77,7 @@ class FakeLog(TorchDispatchMode):
             raise _without_fake_kernel(func.name())
         if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
             return args[0].device
-        if any(each not in (Tensor, FakeTensor) and _dispatches(each) for each in types):
+        if any(map(is_foreign_subclass, types)):
             return NotImplemented
         self._overwritable = None
         kwargs = dict(kwargs or {})
@@ -211,10 +211,6 @@ def _without_fake_kernel(operator: str) -> TapelessError:
     return TapelessError(
         f"{operator} cannot run on fake tensors. Use tapeless.profile, which runs the real one."
     )
-
-
-def _dispatches(kind: type) -> bool:
-    return getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
 
 
 def _tensors(value: Any) -> list[Tensor]:

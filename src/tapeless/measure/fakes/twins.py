@@ -29,8 +29,13 @@ def may_be_known(tensor: Tensor) -> bool:
     )
 
 
+def is_foreign_subclass(kind: type[Tensor]) -> bool:
+    """Whether it runs operators in its own way, as a ``DTensor`` does."""
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """``tree_map_only`` for an operator's arguments, at a tenth of its cost."""
+    """``tree_map_only`` for the few containers that an operator's arguments come in."""
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (tuple, list):
@@ -118,14 +123,14 @@ class Twins:
         with _plainly():
             if is_intact and twin.numel() == 1:
                 return self._constant(twin)
-            return self._fake(twin, UntypedStorage(twin.untyped_storage().nbytes(), device="meta"))
+            return self._fake(twin, _meta_storage(twin))
 
     def without_value(self, fake: Tensor) -> Tensor:
         """Torch runs an operator on constants for real, however large its result."""
         if getattr(fake, "constant", None) is None:
             return fake
         with _plainly():
-            return self._fake(fake, UntypedStorage(fake.untyped_storage().nbytes(), device="meta"))
+            return self._fake(fake, _meta_storage(fake))
 
     def _state(self, tensor: Tensor) -> bool | None:
         if type(tensor) is not Tensor:
@@ -162,8 +167,7 @@ class Twins:
 
     def _copy(self, real: Tensor) -> Tensor:
         is_dense = real.layout == torch.strided and not (real.is_nested or real.is_quantized)
-        has_wrapper = type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if not is_dense or (has_wrapper and type(real) is not FakeTensor):
+        if not is_dense or is_foreign_subclass(type(real)):
             return self.mode.from_tensor(real.detach())
         storage = real.untyped_storage()
         has_values = storage.device.type != "meta"
@@ -171,9 +175,7 @@ class Twins:
         if has_values and not is_known and real.numel() == 1 and not real.requires_grad:
             return self._constant(real)  # Such as Adam's count of steps.
         if (key := (storage, is_known)) not in self._storages:
-            self._storages[key] = (
-                storage.clone() if is_known else UntypedStorage(storage.nbytes(), device="meta")
-            )
+            self._storages[key] = storage.clone() if is_known else _meta_storage(real)
         if is_known:
             return self.adopt(_view(real, self._storages[key]))
         return self._fake(real, self._storages[key])
@@ -185,6 +187,10 @@ class Twins:
     def _constant(self, real: Tensor) -> Tensor:
         converter = self.mode.fake_tensor_converter
         return converter.from_real_tensor(self.mode, real.detach().clone(), make_constant=True)
+
+
+def _meta_storage(like: Tensor) -> UntypedStorage:
+    return UntypedStorage(like.untyped_storage().nbytes(), device="meta")
 
 
 def _view(like: Tensor, storage: UntypedStorage) -> Tensor:
