@@ -186,7 +186,11 @@ uint32_t digest_sample(const SampledArray& array) {
   constexpr int lanes = kLanes<Format>;
   const auto* elements = static_cast<const typename Format::Element*>(array.data);
   Digest digest(0);
-  for (int64_t index = 0; index < array.size;) {
+  int64_t index = 0;
+  for (; array.stride == 1 && index + lanes <= array.size; index += lanes) {
+    digest.absorb(load<Format>(array.data, index, lanes), lanes);
+  }
+  while (index < array.size) {
     typename Format::Packed gathered{};
     int count = 0;
     for (; count < lanes && index < array.size; ++count, index += array.stride) {

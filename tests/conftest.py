@@ -54,6 +54,6 @@ def threads():
     torch.set_num_threads(earlier)
 
 
-@pytest.fixture(params=[tapeless.Invert(), tapeless.Store()], ids=str)
+@pytest.fixture(params=[tapeless.Invert(), tapeless.Store(), tapeless.Recompute(2, 2)], ids=str)
 def memory(request):
     return request.param

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tapeless import Invert
 from tapeless.models.branches import CausalAttention, FeedForward
-from tapeless.nn import ReversibleSequence
+from tapeless.nn import Chain, ReversibleSequence
 
 WIDTH = 6
 
@@ -27,6 +27,30 @@ class Plain(nn.Module):
             a = a + f(b, **(kwargs if arg_route[0] else {}))
             b = b + g(a, **(kwargs if arg_route[1] else {}))
         return torch.cat([a, b], self.split_dim)
+
+
+class Coupling(nn.Module):
+    def __init__(self, net, index):
+        super().__init__()
+        self.net, self.side = net, index % 2
+
+    def forward(self, halves, arg_route, **kwargs):
+        target, source = halves
+        return source, target + self.net(source, **(kwargs if arg_route[self.side] else {}))
+
+
+class Chained(nn.Module):
+    """The same maths again, as a Chain with one layer for each branch."""
+
+    def __init__(self, pairs, *, split_dim=-1, memory):
+        super().__init__()
+        branches = (branch for pair in pairs for branch in pair)
+        self.chain = Chain([Coupling(net, i) for i, net in enumerate(branches)], memory=memory)
+        self.split_dim = split_dim
+
+    def forward(self, x, arg_route=(True, False), **kwargs):
+        halves = tuple(each.clone() for each in x.chunk(2, self.split_dim))
+        return torch.cat(self.chain(halves, arg_route=arg_route, **kwargs), self.split_dim)
 
 
 class Lambda(nn.Module):
@@ -72,12 +96,21 @@ def one_step(model, x, **kwargs):
     return y
 
 
-def assert_like_plain(pairs, scenario=one_step, *, memory=Invert(), x=None, split_dim=-1, **limits):
+def assert_like_plain(
+    pairs,
+    scenario=one_step,
+    *,
+    stack=ReversibleSequence,
+    memory=Invert(),
+    x=None,
+    split_dim=-1,
+    **limits,
+):
     """Run ``scenario(model, x)`` on both forms, and compare all that it returns or leaves."""
     x = sample() if x is None else x
     outcomes = []
     for build in (
-        lambda twins: ReversibleSequence(twins, split_dim=split_dim, memory=memory),
+        lambda twins: stack(twins, split_dim=split_dim, memory=memory),
         lambda twins: Plain(twins, split_dim),
     ):
         model = build(copy.deepcopy(pairs))
@@ -105,6 +138,8 @@ def assert_like_plain(pairs, scenario=one_step, *, memory=Invert(), x=None, spli
 def branches_of(model):
     if isinstance(model, Plain):
         return [branch for pair in model.pairs for branch in pair]
+    if isinstance(model, Chained):
+        return [layer.net for layer in model.chain]
     return [branch.net for pair in model.blocks for branch in (pair.f, pair.g)]
 
 

@@ -1,7 +1,6 @@
 import pickle
 
 import pytest
-from torch import nn
 
 import tapeless
 from tapeless import Recompute
@@ -19,8 +18,3 @@ def test_recomputes_options_are_counts(name, value, error):
     assert getattr(Recompute(**{name: 3}), name) == 3
     with pytest.raises(error, match=name):
         Recompute(**{name: value})
-
-
-def test_a_reversible_sequence_refuses_recompute():
-    with pytest.raises(TypeError, match=r"Invert\(\) or tapeless.Store\(\), but got Recompute"):
-        tapeless.nn.ReversibleSequence([(nn.Tanh(), nn.Tanh())], memory=Recompute())

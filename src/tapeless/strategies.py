@@ -28,9 +28,13 @@ class Invert(Strategy):
 class Recompute(Strategy):
     """Get each state back by running forward again from an earlier one.
 
-    ``slots`` limits how many states are kept until backward, and ``tiles`` is the least number of
-    pieces that the batch may be replayed in. A chain of folds keeps its input alone and picks its
-    own tiles, so neither changes it.
+    ``slots`` is the most states that are kept at once, the input among them; None keeps the input
+    of every layer. With fewer slots than layers, the binomial schedule replays as few as possible.
+    ``tiles`` is how many pieces the batch, dimension 0, goes through each layer in. A layer whose
+    samples interact, that draws random numbers or that has side effects runs whole, with a warning.
+    Every replay is verified, and one that differs raises ``ReplayError``.
+
+    A chain of folds keeps its input alone and picks its own tiles, so neither option changes it.
     """
 
     slots: int | None = None

@@ -10,7 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from helpers import (
     WIDTH,
     Lambda,
-    assert_like_plain,
     branches_of,
     loss_of,
     mlp,
@@ -20,11 +19,6 @@ from helpers import (
     stateful,
     transformer_pairs,
 )
-
-
-@pytest.fixture
-def like_plain(memory):
-    return lambda *args, **kwargs: assert_like_plain(*args, memory=memory, **kwargs)
 
 
 class TestWhoNeedsAGradient:
@@ -340,7 +334,7 @@ class TestShapesAndAliasing:
         x = sample(dtype=torch.complex128)
         like_plain(pairs, lambda model, x: loss_of(model(x).abs()).backward(), x=x)
 
-    def test_the_input_may_be_changed_after_forward(self, memory):
+    def test_the_input_may_be_changed_after_forward(self, like_plain):
         def scenario(model, x):
             own = x * 1
             y = model(own)
@@ -348,9 +342,7 @@ class TestShapesAndAliasing:
             loss_of(y).backward()
 
         # Plain autograd saves a view of the input here, unless the first branch copies it.
-        assert_like_plain(
-            pairs_of(lambda: Lambda(lambda linear, x: linear(x + 0))), scenario, memory=memory
-        )
+        like_plain(pairs_of(lambda: Lambda(lambda linear, x: linear(x + 0))), scenario)
 
     def test_an_in_place_operation_on_the_output(self, like_plain):
         like_plain(pairs_of(), lambda model, x: loss_of(model(x).mul_(2).relu_()).backward())

@@ -13,7 +13,6 @@ from helpers import (
     WIDTH,
     Lambda,
     Plain,
-    assert_like_plain,
     mlp,
     one_step,
     pairs_of,
@@ -80,7 +79,7 @@ def test_an_outlier_in_one_sample_leaves_the_others_untouched(backend, outlier):
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("source", ["input", "branch"])
-def test_non_finite_values_reach_the_output_and_the_gradients(backend, value, source):
+def test_non_finite_values_reach_the_output_and_the_gradients(like_plain, backend, value, source):
     pairs, x = pairs_of(lambda: nn.Linear(WIDTH, WIDTH)), sample().detach()
     if source == "input":
         x[1, 2] = value
@@ -89,12 +88,12 @@ def test_non_finite_values_reach_the_output_and_the_gradients(backend, value, so
             (torch.tensor(1), torch.tensor(2)), torch.tensor(value)
         )
         pairs.insert(1, (Lambda(lambda linear, x: linear(x) + spike), mlp()))
-    outcome = assert_like_plain(pairs, x=x.requires_grad_(), equal_nan=True)
+    outcome = like_plain(pairs, x=x.requires_grad_(), equal_nan=True)
     assert not outcome["result"].isfinite().all()
     assert not outcome["gradients"][0].isfinite().all()
 
 
-def test_grad_scaler_skips_the_steps_that_plain_autograd_skips():
+def test_grad_scaler_skips_the_steps_that_plain_autograd_skips(like_plain):
     def scenario(model, x):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
         scaler, scales = torch.amp.GradScaler("cpu", init_scale=2.0**20, backoff_factor=2**-5), []
@@ -109,23 +108,23 @@ def test_grad_scaler_skips_the_steps_that_plain_autograd_skips():
         return scales, list(model.parameters())
 
     pairs = pairs_of(lambda: nn.Linear(WIDTH, WIDTH))
-    outcome = assert_like_plain(pairs, scenario, x=sample(dtype=torch.float32), atol=1e-2, rtol=0)
+    outcome = like_plain(pairs, scenario, x=sample(dtype=torch.float32), atol=1e-2, rtol=0)
     scales = outcome["result"][0]
     assert scales[0] < 2.0**20
     assert scales[3] == scales[2] < scales[1]
 
 
-def test_backward_under_autocast_replays_without_it():
+def test_backward_under_autocast_replays_without_it(like_plain):
     def scenario(model, x):
         y = model(x)
         with torch.autocast("cpu"):
             y.sum().backward()
             assert torch.is_autocast_enabled("cpu")
 
-    assert_like_plain(pairs_of(), scenario, x=sample(dtype=torch.float32), atol=0.1, rtol=0.02)
+    like_plain(pairs_of(), scenario, x=sample(dtype=torch.float32), atol=0.1, rtol=0.02)
 
 
-def test_a_wider_term_widens_the_stream_as_in_torch(backend):
+def test_a_wider_term_widens_the_stream_as_in_torch(like_plain, backend):
     def twice(model, x):
         y = model(x)
         y.sum().backward(retain_graph=True)
@@ -133,7 +132,7 @@ def test_a_wider_term_widens_the_stream_as_in_torch(backend):
         return y
 
     pairs = pairs_of(lambda: Lambda(lambda linear, x: linear(x.float()).tanh()))
-    outcome = assert_like_plain(pairs, twice, x=sample(dtype=torch.bfloat16), atol=1e-4, rtol=1e-2)
+    outcome = like_plain(pairs, twice, x=sample(dtype=torch.bfloat16), atol=1e-4, rtol=1e-2)
     assert outcome["result"].dtype == torch.float32
 
 

@@ -10,7 +10,6 @@ from tapeless.nn import ReversibleSequence
 from helpers import (
     WIDTH,
     Lambda,
-    assert_like_plain,
     branches_of,
     loss_of,
     mlp,
@@ -29,16 +28,16 @@ def two_steps(model, x):
     return one_step(model, x), one_step(model, x), list(model.parameters())
 
 
-def test_a_module_passed_by_keyword():
+def test_a_module_passed_by_keyword(like_plain):
     def scenario(model, x):
         norm = nn.BatchNorm1d(WIDTH).double()
         one_step(model, x, norm=norm, arg_route=(True, True))
         return list(norm.buffers()), norm.weight.grad
 
-    assert_like_plain(pairs_of(lambda: Lambda(lambda linear, x, norm: norm(linear(x)))), scenario)
+    like_plain(pairs_of(lambda: Lambda(lambda linear, x, norm: norm(linear(x)))), scenario)
 
 
-def test_lists_and_dicts_passed_by_keyword():
+def test_lists_and_dicts_passed_by_keyword(like_plain):
     def sharing(linear, x, values, losses):
         y = linear(x).tanh()
         losses.append(y.square().mean() * len(losses))
@@ -50,19 +49,19 @@ def test_lists_and_dicts_passed_by_keyword():
         (loss_of(y) + sum(losses)).backward()
         return losses
 
-    assert_like_plain(pairs_of(lambda: Lambda(sharing)), scenario)
+    like_plain(pairs_of(lambda: Lambda(sharing)), scenario)
 
 
-def test_gradient_hooks_that_a_branch_registers():
+def test_gradient_hooks_that_a_branch_registers(like_plain):
     def hooking(linear, x, context=None):
         (linear.weight if context is None else context).register_hook(lambda grad: grad / 2)
         return linear(x if context is None else x + context).tanh()
 
     pairs = pairs_of(lambda: Lambda(hooking))
-    assert_like_plain(pairs, lambda model, x: one_step(model, x, context=x[:, :WIDTH] * 2))
+    like_plain(pairs, lambda model, x: one_step(model, x, context=x[:, :WIDTH] * 2))
 
 
-def test_a_frozen_parameter_used_as_a_running_mean():
+def test_a_frozen_parameter_used_as_a_running_mean(like_plain):
     class Tracking(Branch):
         def forward(self, x):
             self.mean.lerp_(x.detach().mean(0), 0.1)
@@ -73,10 +72,10 @@ def test_a_frozen_parameter_used_as_a_running_mean():
         branch.mean = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
         return branch
 
-    assert_like_plain(pairs_of(tracking), two_steps)
+    like_plain(pairs_of(tracking), two_steps)
 
 
-def test_a_side_loss_that_accumulates_in_place():
+def test_a_side_loss_that_accumulates_in_place(like_plain):
     class Accumulating(Branch):
         penalty = 0
 
@@ -89,10 +88,10 @@ def test_a_side_loss_that_accumulates_in_place():
         (loss + sum(branch.penalty for branch in branches_of(model))).backward()
         return [branch.penalty for branch in branches_of(model)]
 
-    assert_like_plain(pairs_of(Accumulating, 1) * 2, scenario)
+    like_plain(pairs_of(Accumulating, 1) * 2, scenario)
 
 
-def test_a_buffer_that_backward_writes():
+def test_a_buffer_that_backward_writes(like_plain):
     class NotingGradient(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, largest):
@@ -109,11 +108,11 @@ def test_a_buffer_that_backward_writes():
         branch.linear.register_buffer("largest", torch.zeros(()))
         return branch
 
-    assert all(assert_like_plain(pairs_of(noting))["buffers"])
+    assert all(like_plain(pairs_of(noting))["buffers"])
 
 
 @pytest.mark.parametrize("as_buffer", [True, False])
-def test_a_table_cached_with_its_length(as_buffer):
+def test_a_table_cached_with_its_length(like_plain, as_buffer):
     class Cached(Branch):
         def __init__(self):
             super().__init__()
@@ -130,20 +129,20 @@ def test_a_table_cached_with_its_length(as_buffer):
         (loss_of(model(x[:3])) + loss_of(model(x))).backward()
         return one_step(model, x), one_step(model, x[:3])
 
-    assert_like_plain(pairs_of(Cached), scenario)
+    like_plain(pairs_of(Cached), scenario)
 
 
-def test_weights_frozen_for_forward_only():
+def test_weights_frozen_for_forward_only(like_plain):
     def scenario(model, x):
         y = model.requires_grad_(False)(x)
         model.requires_grad_(True)
         loss_of(y).backward()
         assert all(weight.requires_grad for weight in model.parameters())
 
-    assert_like_plain(pairs_of(), scenario)
+    like_plain(pairs_of(), scenario)
 
 
-def test_an_optimizer_that_steps_during_backward():
+def test_an_optimizer_that_steps_during_backward(like_plain):
     def descend(weight):
         weight.detach().sub_(weight.grad)
 
@@ -155,11 +154,11 @@ def test_an_optimizer_that_steps_during_backward():
     def trailing_bias():
         return Lambda(lambda linear, x: (x @ linear.weight).tanh() + linear.bias)
 
-    assert_like_plain(pairs_of(trailing_bias), scenario, rtol=1e-8, atol=1e-8)
+    like_plain(pairs_of(trailing_bias), scenario, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripted_branches():
+def test_scripted_branches(like_plain):
     def scenario(model, x):
         for branch in branches_of(model):
             branch.append(torch.jit.script(mlp().double()))
@@ -169,11 +168,11 @@ def test_scripted_branches():
         model.eval()
         loss_of(y).backward()
 
-    outcome = assert_like_plain(pairs_of(nn.Sequential), scenario)
+    outcome = like_plain(pairs_of(nn.Sequential), scenario)
     assert all(gradient is not None for gradient in outcome["gradients"])
 
 
-def test_an_outer_hook_that_forgets_strides():
+def test_an_outer_hook_that_forgets_strides(like_plain):
     def scenario(model, x):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t: t.detach().contiguous(), lambda t: t
@@ -181,7 +180,7 @@ def test_an_outer_hook_that_forgets_strides():
             return one_step(model, x.contiguous(memory_format=torch.channels_last))
 
     x = torch.randn(2, 4, 3, 3).double()
-    assert_like_plain(pairs_of(lambda: nn.Conv2d(2, 2, 1)), scenario, x=x, split_dim=1)
+    like_plain(pairs_of(lambda: nn.Conv2d(2, 2, 1)), scenario, x=x, split_dim=1)
 
 
 def test_an_outer_hook_that_changes_the_dtype_is_refused():

@@ -2,6 +2,7 @@
 
 from tapeless.nn.adapters import ButterflyAdapter, add_butterfly_adapters, merge_butterfly_adapters
 from tapeless.nn.butterfly import Butterfly
+from tapeless.nn.chain import Chain
 from tapeless.nn.equilibrium import Equilibrium
 from tapeless.nn.folds import FoldChain
 from tapeless.nn.orthogonal import OrthogonalButterfly
@@ -16,6 +17,7 @@ from tapeless.nn.time_dependent import (
 __all__ = [
     "Butterfly",
     "ButterflyAdapter",
+    "Chain",
     "Equilibrium",
     "FoldChain",
     "OrthogonalButterfly",

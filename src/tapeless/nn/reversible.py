@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tapeless.replay.step import Step
+from tapeless.replay.step import Branch
 from tapeless.replay.strategies import couple, require_supported
 from tapeless.strategies import Invert, Strategy
 
@@ -31,7 +31,8 @@ class ReversibleSequence(nn.Module):
 
     With ``memory=Invert()``, activation memory is one branch's plus twice the input's size,
     whatever the depth, and each branch runs once more during backward. ``memory=Store()`` is plain
-    autograd. The ``memory`` attribute may be changed between calls.
+    autograd, and ``memory=Recompute()`` treats each branch as a ``Chain`` treats a layer. The
+    ``memory`` attribute may be changed between calls.
 
     ``device`` and ``dtype``, if given, move the branches as ``to`` does.
     """
@@ -80,7 +81,7 @@ class ReversibleSequence(nn.Module):
 
     def _steps(
         self, arg_route: Sequence[bool], kwargs: Mapping[str, Any], *, negate: bool
-    ) -> list[Step]:
+    ) -> list[Branch]:
         if not (
             isinstance(arg_route, Sequence)
             and len(arg_route) == 2
@@ -97,7 +98,7 @@ class ReversibleSequence(nn.Module):
                 branch = getattr(pair, letter)
                 name = f"blocks.{index}.{letter} ({type(getattr(branch, 'net', branch)).__name__})"
                 function = functools.partial(pair, letter=letter, negate=negate)
-                steps.append(Step(name, branch, pair, function, kwargs if route else {}))
+                steps.append(Branch(name, branch, pair, function, kwargs if route else {}))
         return steps
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -31,7 +31,7 @@ class Arguments:
         return next(written, None)
 
     def for_replay(self) -> dict[str, Any]:
-        return {name: _copy(value, lambda leaf: leaf) for name, value in self._values.items()}
+        return {name: map_leaves(value, lambda leaf: leaf) for name, value in self._values.items()}
 
     def _remember(self, name: str, argument: Any) -> Any:
         def remember(value: Any) -> Any:
@@ -43,12 +43,19 @@ class Arguments:
                 self._watched.append((name, value, version_of(value)))
             return value
 
-        return _copy(argument, remember)
+        return map_leaves(argument, remember)
 
 
-def _copy(value: Any, visit: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, visit: Callable[[Any], Any]) -> Any:
+    """A copy of plain lists, tuples and dicts, with all else replaced by ``visit``'s result."""
     if type(value) in (list, tuple):
-        return type(value)(_copy(item, visit) for item in value)
+        return type(value)(map_leaves(item, visit) for item in value)
     if type(value) is dict:
-        return {key: _copy(item, visit) for key, item in value.items()}
+        return {key: map_leaves(item, visit) for key, item in value.items()}
     return visit(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found

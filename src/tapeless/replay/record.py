@@ -1,7 +1,7 @@
 """Running a step so that it can be run again, and running it again."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,15 +30,16 @@ class Record:
         self._arguments = Arguments(step.kwargs)
         self._modules = ModuleState([step.module, *self._arguments.modules])
 
-    def run(self, call: Step, x: Tensor, rebuild: Callable[[], None]) -> Tensor:
+    def run(self, call: Step, state: Sequence[Tensor], rebuild: Callable[[], None]) -> Any:
         """The first call. Autograd calls ``rebuild`` when it needs a tensor that was saved."""
-        self._input_requires_grad = x.requires_grad
+        x = state[0]
+        self._requires_grad = [each.requires_grad for each in state]
         arguments = self._arguments.tensors()
-        devices = {x.device, *self._modules.devices(), *(each.device for each in arguments)}
+        devices = {*self._modules.devices(), *(each.device for each in (*state, *arguments))}
         self._random_state = RandomState(devices if has_values(x) else ())
         capture = saved.Capture(call.name, rebuild)
         try:
-            term = capture.run(call, x)
+            output = capture.run(call, state)
             self._fingerprint = capture.fingerprint(x.device, self._backend)
             # Holding a buffer costs nothing, and a custom backward may mean to write to it.
             self._handles = capture.references(pin=self._modules.is_buffer)
@@ -46,18 +47,21 @@ class Record:
             capture.release()
         self._modules.seal()
         self._receipts = holdings.declare((*self._modules.copies(), *arguments))
-        return term
+        return output
 
-    def replay(self, x: Tensor, verify: Callable[[Tensor], Result], *, fill: bool) -> Result:
+    def replay(
+        self, state: Sequence[Tensor], verify: Callable[[Any], Result], *, fill: bool
+    ) -> Result:
         """Run the step again and pass its output to ``verify``; then ``fill`` the handles."""
         self._refuse_if_written()
         capture = saved.Capture(self._step.name, rebuild=None)
-        undos = [] if fill else [note_sharding(self._step.owner)]
+        owner = self._step.owner
+        undos = [] if fill else [note_sharding(self._step.module if owner is None else owner)]
         try:
-            for state in (self._settings, self._random_state, self._modules, self._modules.weights):
-                undos.append(state.apply())
-            result = verify(self._run_again(capture, x))
-            if not capture.matches(self._fingerprint, x.device, self._backend):
+            for part in (self._settings, self._random_state, self._modules, self._modules.weights):
+                undos.append(part.apply())
+            result = verify(self._run_again(capture, state))
+            if not capture.matches(self._fingerprint, state[0].device, self._backend):
                 raise self.mismatch("saved different tensors")
             if fill:
                 capture.hand_over(self._handles)
@@ -70,6 +74,13 @@ class Record:
     def empty_handles(self) -> None:
         saved.empty(self._handles)
 
+    def is_wanted(self) -> bool:
+        """Whether autograd still holds any of the handles."""
+        return any(reference and reference() for reference in self._handles)
+
+    def saved_sizes(self) -> list[int]:
+        return self._fingerprint.sizes
+
     def mismatch(self, symptom: str) -> ReplayError:
         return ReplayError(
             f"{self._step.name} {symptom} when replayed for backward, so its gradient would be "
@@ -79,10 +90,11 @@ class Record:
             "forward; or pass memory=Store()."
         )
 
-    def _run_again(self, capture: saved.Capture, x: Tensor) -> Tensor:
+    def _run_again(self, capture: saved.Capture, state: Sequence[Tensor]) -> Any:
         call = self._step.with_arguments(self._arguments.for_replay())
+        pairs = zip(state, self._requires_grad, strict=True)
         try:
-            return capture.run(call, x.detach().requires_grad_(self._input_requires_grad))
+            return capture.run(call, [x.detach().requires_grad_(needed) for x, needed in pairs])
         except (ReplayError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

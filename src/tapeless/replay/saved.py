@@ -1,8 +1,9 @@
 """Swapping the tensors that a step saves for handles, and filling those again from a replay."""
 
+import functools
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,9 +57,9 @@ class Capture:
         self._tensors: list[Tensor] = []
         self._nodes: list[int] = []
 
-    def run(self, step: Step, x: Tensor) -> Tensor:
+    def run(self, step: Step, state: Sequence[Tensor]) -> Any:
         with saved_tensors_hooks(self._pack, _unpack):
-            return step(x)
+            return step(*state)
 
     def fingerprint(self, device: torch.device, backend: str) -> Fingerprint:
         sampled = [
@@ -122,6 +123,25 @@ class Capture:
         self._tensors.append(tensor)
         self._nodes.append(next_node_number())
         return handle
+
+
+def rebuild_on_arrival(
+    output: Tensor, first_node: int, rebuild: Callable[..., None], *args: int
+) -> None:
+    """Replay as soon as the gradient arrives, if the step that began at ``first_node`` made this.
+
+    An optimizer that steps during backward may update a trailing bias before any saved tensor is
+    asked for. ``rebuild`` is a method, whose object only the handles may keep alive.
+    """
+    if output.grad_fn is not None and output.grad_fn._sequence_nr() >= first_node:
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(rebuild), args)
+        output.grad_fn.register_prehook(hook)
+
+
+@never_compiled_hook
+def _call_if_alive(method: Callable[[], Any], args: Sequence[int], _gradients: object) -> None:
+    if (alive := method()) is not None:
+        alive(*args)
 
 
 def empty(references: References) -> None:

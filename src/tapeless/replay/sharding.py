@@ -24,3 +24,9 @@ def note_sharding(root: nn.Module) -> Undo:
                 unit.reshard()
 
     return undo
+
+
+def gather(module: nn.Module) -> None:
+    """For a replay that goes straight to ``forward``, past the hooks that would do this."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) and isinstance(module, fsdp.FSDPModule):
+        module.unshard()

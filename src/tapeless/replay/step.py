@@ -1,8 +1,8 @@
-"""One call of a user's module on one half of the state."""
+"""One call of a user's module on the state."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,43 @@ from tapeless.errors import ReplayError
 
 @dataclass
 class Step:
+    """``function(state, kwargs)``, for a state that is a tuple of tensors."""
+
     name: str
     """What errors call this step."""
     module: nn.Module
     """Whose mode, buffers and weights a replay depends on."""
-    owner: nn.Module
-    """The outermost module that ``function`` calls."""
-    function: Callable[[Tensor, Mapping[str, Any]], Tensor]
+    owner: nn.Module | None
+    """The outermost module that ``function`` calls; None if it goes straight to a ``forward``."""
+    function: Callable[[Any, Mapping[str, Any]], Any]
     kwargs: Mapping[str, Any]
 
-    def with_arguments(self, kwargs: Mapping[str, Any]) -> "Step":
-        return Step(self.name, self.module, self.owner, self.function, kwargs)
+    def with_arguments(self, kwargs: Mapping[str, Any]) -> Self:
+        return type(self)(self.name, self.module, self.owner, self.function, kwargs)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, *state: Tensor) -> Any:
+        versions = list(map(version_of, state))
+        output = self.function(state, self.kwargs)
+        if list(map(version_of, state)) != versions:
+            raise self._wrote_input("a replay needs that input")
+        return output
+
+    def _wrote_input(self, harm: str) -> ReplayError:
+        return ReplayError(
+            f"{self.name} changed its input in place, and {harm}. Make its first operation out of "
+            "place (inplace=False), or clone its input."
+        )
+
+
+class Branch(Step):
+    """``function(x, kwargs)`` on one half of a reversible sequence's state."""
+
+    def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """The term that this step adds to the other half."""
         version = version_of(x)
-        term = self.function(x, self.kwargs)
+        term: Tensor = self.function(x, self.kwargs)
         if version_of(x) != version:
-            raise ReplayError(
-                f"{self.name} changed its input in place, and that input is the stream itself. "
-                "Make its first operation out of place (inplace=False), or clone its input."
-            )
+            raise self._wrote_input("that input is the stream itself")
         self._validate(term, x)
         return term
 

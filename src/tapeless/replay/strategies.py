@@ -1,10 +1,12 @@
-"""Running a reversible sequence's steps under each strategy.
+"""Running a stack's steps under each strategy.
 
 Pickled models name ``Invert`` and ``Store`` as members of this module, so both must stay in it.
 """
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,26 +17,41 @@ from tapeless.errors import ReplayError
 from tapeless.ops.stream import has_kernels, has_values
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.half import Half
-from tapeless.replay.step import Step
+from tapeless.replay.recorder import Recorder
+from tapeless.replay.step import Branch, Step
 from tapeless.replay.tape import Tape
-from tapeless.strategies import Invert, Store, Strategy
+from tapeless.strategies import Invert, Recompute, Store, Strategy
 
 
 class Audit(Invert, ABC):
     """A stand-in for ``Invert`` that runs a sequence in its own way. Folds take it as that."""
 
     @abstractmethod
-    def couple(self, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]: ...
+    def couple(self, steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 def require_supported(memory: object) -> None:
-    if not isinstance(memory, (Invert, Store)):
+    if not isinstance(memory, (Invert, Recompute, Store)):
         raise TypeError(
-            f"memory must be tapeless.Invert() or tapeless.Store(), but got {memory!r}."
+            "memory must be tapeless.Recompute(), tapeless.Invert() or tapeless.Store(), but got "
+            f"{memory!r}."
         )
 
 
-def couple(memory: Strategy, steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+def recomputes(memory: Strategy) -> bool:
+    """Whether a forward pass that starts now is to be recorded for ``Recompute``."""
+    if not isinstance(memory, Recompute) or not torch.is_grad_enabled() or is_capturing_graph():
+        return False
+    return _can_record()
+
+
+@never_compiled
+def _can_record() -> bool:
+    _refuse_transforms("Recompute()")
+    return not torch.is_inference_mode_enabled()
+
+
+def couple(memory: Strategy, steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
     """Add the steps' terms to the two halves in turn, starting with the first half.
 
     Each step reads the half that it does not add to.
@@ -42,7 +59,9 @@ def couple(memory: Strategy, steps: Sequence[Step], halves: Sequence[Tensor]) ->
     require_supported(memory)
     if isinstance(memory, Audit):
         return memory.couple(steps, halves)
-    if isinstance(memory, Store):
+    if isinstance(memory, Recompute) and recomputes(memory):
+        return _recompute(memory, steps, halves)
+    if not isinstance(memory, Invert):
         return _store(steps, halves)
     if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or _in_transform()):
         # Nothing will be rebuilt, and plain additions can be fused and batched.
@@ -52,7 +71,7 @@ def couple(memory: Strategy, steps: Sequence[Step], halves: Sequence[Tensor]) ->
     return _invert(steps, halves)
 
 
-def _store(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+def _store(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
     # Copies keep the caller's tensor safe from a branch that works in place.
     state = [each.clone() for each in halves]
     for index, step in enumerate(steps):
@@ -64,13 +83,36 @@ def _in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-@never_compiled
-def _invert(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+def _refuse_transforms(strategy: str) -> None:
     if _in_transform():
         raise ReplayError(
-            "Invert() cannot run under torch.func's transforms, which reject the saved-tensor "
+            f"{strategy} cannot run under torch.func's transforms, which reject the saved-tensor "
             "hooks that it needs. Use torch.autograd.grad, or pass memory=Store()."
         )
+
+
+@never_compiled
+def _recompute(
+    memory: Recompute, steps: Sequence[Branch], halves: Sequence[Tensor]
+) -> list[Tensor]:
+    recorder, state = Recorder(memory), [each.clone() for each in halves]
+    for index, branch in enumerate(steps):
+        function = functools.partial(_add_and_swap, branch.with_arguments({}))
+        step = Step(branch.name, branch.module, branch.owner, function, branch.kwargs)
+        state = recorder.run(step, state, remaining=len(steps) - index)
+    return state
+
+
+def _add_and_swap(
+    branch: Branch, state: Sequence[Tensor], kwargs: Mapping[str, Any]
+) -> list[Tensor]:
+    target, source = state
+    return [source, target + branch.with_arguments(kwargs)(source)]
+
+
+@never_compiled
+def _invert(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
+    _refuse_transforms("Invert()")
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return couple_without_tape(steps, halves)
     backend, state = _start(halves)
@@ -78,7 +120,7 @@ def _invert(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
     return [each.tensor for each in state]
 
 
-def couple_without_tape(steps: Sequence[Step], halves: Sequence[Tensor]) -> list[Tensor]:
+def couple_without_tape(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
     """``Invert``'s arithmetic to the last bit, with autograd storing what it needs."""
     backend, state = _start(halves)
     for index, step in enumerate(steps):

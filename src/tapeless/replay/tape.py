@@ -8,23 +8,23 @@ Only the handles refer to the tape, so it is freed with the graph.
 """
 
 import functools
+import itertools
 import threading
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tapeless import holdings
-from tapeless.eager import never_compiled, never_compiled_hook
+from tapeless.eager import never_compiled
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
 from tapeless.replay.ambient import Settings
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
 from tapeless.replay.record import Record
-from tapeless.replay.saved import next_node_number
-from tapeless.replay.step import Step
+from tapeless.replay.saved import next_node_number, rebuild_on_arrival
+from tapeless.replay.step import Branch
 
 
 class Tape:
@@ -45,7 +45,7 @@ class Tape:
         # A step that spans devices has its gradient computed on several threads.
         self._lock = threading.RLock()
 
-    def record(self, steps: Sequence[Step], halves: Sequence[half.Half]) -> None:
+    def record(self, steps: Sequence[Branch], halves: Sequence[half.Half]) -> None:
         settings = Settings.for_steps(halves[0].tensor.device)
         with settings.applied():
             for index, step in enumerate(steps):
@@ -57,18 +57,13 @@ class Tape:
                 self._receipts += holdings.declare(addition.tensors())
                 self._cursor, self._streams = index + 1, [each.stream for each in halves]
                 self._heap_watch.after_step()
-        self._parked, self._streams = Parked(self._streams), []
+        self._parked, self._streams = Parked([*itertools.chain(*self._streams)]), []
 
-    def _run(self, index: int, step: Step, x: Tensor, settings: Settings) -> Tensor:
+    def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
         record, first_node = Record(step, settings, self._backend), next_node_number()
-        term = record.run(step, x, functools.partial(self.rebuild, index))
+        term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
-        # Replay as soon as the gradient arrives: an optimizer that steps during backward may
-        # update a trailing bias before any saved tensor is asked for.
-        if term.grad_fn is not None and term.grad_fn._sequence_nr() >= first_node:
-            term.grad_fn.register_prehook(
-                functools.partial(_rebuild_early, weakref.ref(self), index)
-            )
+        rebuild_on_arrival(term, first_node, self.rebuild, index)
         return term
 
     @never_compiled
@@ -81,7 +76,9 @@ class Tape:
                 self._records[self._filled].empty_handles()
                 self._filled = None
             if self._parked is not None:
-                self._streams, self._parked = self._parked.fetch(), None
+                tensors, self._parked = self._parked.fetch(), None
+                self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
+                del tensors
                 if torch._C._autograd._get_current_graph_task_keep_graph():
                     self._last_streams = list(self._streams)
             # Backward normally finds the cursor just above its step. If the cursor is below, this
@@ -111,12 +108,6 @@ class Tape:
                 raise record.mismatch("gave a different output")
             return moved
 
-        moved = record.replay(self._streams[1 - target].value, move, fill=fill)
+        moved = record.replay((self._streams[1 - target].value,), move, fill=fill)
         self._cursor, self._streams[target] = index + upward, moved
         self._heap_watch.after_step()
-
-
-@never_compiled_hook
-def _rebuild_early(tape: "weakref.ref[Tape]", index: int, _gradients: object) -> None:
-    if (alive := tape()) is not None:
-        alive.rebuild(index)

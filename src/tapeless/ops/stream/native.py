@@ -2,7 +2,7 @@
 
 import array
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -49,10 +49,18 @@ def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Ten
 
 
 def digest_samples(tensors: Sequence[Tensor]) -> int:
+    return _digest(tensors, sample_stride)
+
+
+def digest_whole(tensor: Tensor) -> int:
+    return _digest([tensor], lambda _: 1)
+
+
+def _digest(tensors: Sequence[Tensor], stride_for: Callable[[int], int]) -> int:
     fields = array.array("q")  # A `SampledArray` of csrc/kernels.h for each tensor.
     for tensor in tensors:
         size = tensor.numel()
-        fields.extend((tensor.data_ptr(), size, sample_stride(size), DTYPE_CODES[tensor.dtype]))
+        fields.extend((tensor.data_ptr(), size, stride_for(size), DTYPE_CODES[tensor.dtype]))
     loaded = library.require()
     address = ctypes.c_void_p(fields.buffer_info()[0])
     signed: int = loaded.functions.tapeless_digest_samples(loaded.level, address, len(tensors))

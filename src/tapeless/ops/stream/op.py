@@ -86,6 +86,19 @@ def digest_samples(tensors: Sequence[Tensor], backend: str) -> int:
     return int(_KERNELS[backend].digest_samples(tensors))
 
 
+def digest(tensor: Tensor, backend: str) -> int:
+    """A hash of every element of a strided tensor. It may depend on the strides."""
+    if not has_kernels(tensor):
+        return 0
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if tensor.dtype not in _REAL_TYPES:
+        tensor = tensor.to(torch.float32)
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return int(_KERNELS[backend].digest_whole(tensor.permute(by_stride).contiguous()))
+
+
 def _placeholder(stream: Stream) -> Stream:
     return Stream(torch.empty_like(stream.value), torch.empty_like(stream.residual))
 

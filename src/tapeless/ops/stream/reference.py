@@ -27,6 +27,8 @@ from tapeless import dry_run
 GUARD_DIGITS = 9
 SAMPLES_PER_TENSOR = 64
 
+_BLOCKS = 16
+_SMALLEST_BLOCK = 2**15
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPONENT_MASKS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
 
@@ -85,15 +87,31 @@ def digest_samples(tensors: Sequence[Tensor]) -> int:
     return combined
 
 
+def digest_whole(tensor: Tensor) -> int:
+    """``digest`` of a dense real tensor, in blocks, whose temporaries stay below its size."""
+    flat = flatten(tensor)
+    size = max(len(flat) // _BLOCKS, _SMALLEST_BLOCK)
+    words = compute_dtype(flat.dtype).itemsize // 4
+    sums = [_mixed_sum(block, index * size * words) for index, block in enumerate(flat.split(size))]
+    return _read(torch.stack(sums).sum(dtype=torch.int32))
+
+
 def digest(term: Tensor) -> int:
     """A 32-bit hash of a flat tensor's values and their positions. All NaNs count as equal."""
+    return _read(_mixed_sum(term, 0))
+
+
+def _mixed_sum(term: Tensor, first_word: int) -> Tensor:
     term = term.to(compute_dtype(term.dtype))
     words = term.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
-    mixed = torch.arange(len(words), device=words.device).to(torch.int32)
+    mixed = torch.arange(first_word, first_word + len(words), device=words.device).to(torch.int32)
     mixed.mul_(0x61C88647).add_(words)
     for multiplier in (0x2C1B3C6D, 0x297A2D39):
         _fold_upper_half(mixed).mul_(multiplier)
-    total = _fold_upper_half(mixed).sum(dtype=torch.int32)
+    return _fold_upper_half(mixed).sum(dtype=torch.int32)
+
+
+def _read(total: Tensor) -> int:
     return 0 if dry_run.state.is_active else int(total) & 0xFFFFFFFF
 
 

@@ -1,0 +1,100 @@
+"""Recording a stack's steps for ``Recompute`` as they come, from a loop that need not be ours."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from tapeless.eager import never_compiled
+from tapeless.errors import ReplayError
+from tapeless.ops.stream import has_values
+from tapeless.replay import independence, tiles
+from tapeless.replay.ambient import RandomState
+from tapeless.replay.call import Call, Tiling, require_plain, tensors_of
+from tapeless.replay.checkpoints import Checkpoints
+from tapeless.replay.fragmentation import HeapWatch
+from tapeless.replay.parking import Layout
+from tapeless.replay.step import Step, version_of
+from tapeless.strategies import Recompute
+
+
+class Watched(Recompute):
+    """A stand-in for ``Recompute`` that is shown the input of each replay."""
+
+    def watch(self, step: Step) -> Step:
+        raise NotImplementedError
+
+
+def warn_of_whole_batch(refusal: str) -> None:
+    warnings.warn(f"{refusal}, so it runs on the whole batch and not in tiles.", stacklevel=1)
+
+
+class Recorder:
+    """For one forward pass. A state that is not the last step's output begins a new tape."""
+
+    def __init__(
+        self, memory: Recompute, on_refusal: Callable[[str], None] = warn_of_whole_batch
+    ) -> None:
+        self._memory = memory
+        self._on_refusal: Callable[[str], None] | None = on_refusal
+        self._tape: Checkpoints | None = None
+        self._heap_watch: HeapWatch | None = None
+        self._outputs: list[_Contents] = []
+
+    def is_latest(self, tensor: Tensor) -> bool:
+        """Whether it holds one of the last step's outputs, unchanged."""
+        return _Contents.of(tensor) in self._outputs
+
+    @never_compiled
+    def run(self, step: Step, state: Sequence[Tensor], *, remaining: int) -> Any:
+        """``remaining`` counts this step and those expected after it."""
+        require_plain(step.name, state)
+        tiling, refusal = self._tiling_for(step, state)
+        is_linked = all(map(self.is_latest, state))
+        if self._tape is None or self._tape.is_full() or not is_linked:
+            self._heap_watch = self._heap_watch or HeapWatch(state[0])
+            self._tape, sources = Checkpoints(self._memory.slots, remaining, self._heap_watch), []
+        else:
+            sources = [self._outputs.index(_Contents.of(each)) for each in state]
+        random_state = RandomState([state[0].device]) if tiling and has_values(state[0]) else None
+        watch = self._memory.watch if isinstance(self._memory, Watched) else None
+        output = self._tape.record(Call(step.name, tiling, watch), step, state, sources)
+        if random_state is not None and random_state.has_advanced():
+            independence.forget(step.module)
+            raise ReplayError(
+                f"{step.name} drew random numbers in tiles, though it drew none when it was tried, "
+                "and tiles would change them. Pass tiles=1."
+            )
+        tensors = tensors_of(output)
+        self._outputs = list(map(_Contents.of, tensors))
+        # Frozen layers at the bottom need no slot and no replay.
+        if not any(each.requires_grad for each in tensors) and not self._tape.is_wanted():
+            self._tape = None
+        if refusal is not None and self._on_refusal is not None:
+            report, self._on_refusal = self._on_refusal, None
+            report(f"{step.name} {refusal}")
+        return output
+
+    def _tiling_for(self, step: Step, state: Sequence[Tensor]) -> tuple[Tiling | None, str | None]:
+        if self._memory.tiles == 1 or (batch := tiles.batch_size(state)) < 2:
+            return None, None
+        verdict = independence.judge(step, state)
+        if verdict.refusal is not None:
+            return None, verdict.refusal
+        return Tiling(tiles.sizes_for(batch, self._memory.tiles), verdict.shared), None
+
+
+class _Contents(NamedTuple):
+    """Equal for a tensor and its alias, such as FSDP or a backward hook hands on."""
+
+    storage: weakref.ref[UntypedStorage]
+    offset: int
+    layout: Layout
+    version: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Contents":
+        storage = weakref.ref(tensor.untyped_storage())
+        return cls(storage, int(tensor.storage_offset()), Layout.of(tensor), version_of(tensor))

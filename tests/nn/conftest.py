@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+from tapeless import Invert, Recompute, Store
+from tapeless.nn import ReversibleSequence
+
+from helpers import Chained, assert_like_plain
+
+STACKS = {
+    "Invert": (ReversibleSequence, Invert()),
+    "Store": (ReversibleSequence, Store()),
+    "Recompute": (ReversibleSequence, Recompute()),
+    "slots and tiles": (ReversibleSequence, Recompute(2, 2)),
+    "Chain": (Chained, Recompute()),
+    "Chain with one slot": (Chained, Recompute(1)),
+    "Chain with slots and tiles": (Chained, Recompute(3, 3)),
+}
+
+
+@pytest.fixture(params=STACKS)
+def like_plain(request):
+    """``assert_like_plain`` for each stack under each strategy."""
+    stack, memory = STACKS[request.param]
+    return functools.partial(assert_like_plain, stack=stack, memory=memory)
