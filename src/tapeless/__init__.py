@@ -5,20 +5,23 @@ from importlib.metadata import version as _version
 from tapeless import equilibrium, models, nn, ops, transforms
 from tapeless.backends.selection import use_backend
 from tapeless.checking import CheckResult, check
-from tapeless.errors import BackendError, ConvergenceError, ReplayError, TapelessError
+from tapeless.errors import BackendError, BudgetError, ConvergenceError, ReplayError, TapelessError
 from tapeless.measure.compare import Comparison, compare
 from tapeless.measure.predict import Prediction, predict
 from tapeless.measure.profile import Profile, profile
+from tapeless.pretrained import Plan, plan_of, slim, unslim
 from tapeless.strategies import Invert, Recompute, Store
 
 __version__ = _version("tapeless")
 
 __all__ = [
     "BackendError",
+    "BudgetError",
     "CheckResult",
     "Comparison",
     "ConvergenceError",
     "Invert",
+    "Plan",
     "Prediction",
     "Profile",
     "Recompute",
@@ -31,8 +34,11 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "plan_of",
     "predict",
     "profile",
+    "slim",
     "transforms",
+    "unslim",
     "use_backend",
 ]

@@ -13,6 +13,17 @@ class ConvergenceError(TapelessError):
     """A solve did not reach its tolerance, so its result or gradient would have been wrong."""
 
 
+class BudgetError(TapelessError):
+    """No choice of ``slim``'s fits the budget. One of ``smallest_bytes`` would be met."""
+
+    def __init__(self, message: str, smallest_bytes: int) -> None:
+        super().__init__(message, smallest_bytes)
+        self.smallest_bytes = smallest_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class BackendError(TapelessError):
     """A back end that was asked for by name cannot run."""
 

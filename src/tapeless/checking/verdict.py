@@ -1,5 +1,6 @@
 """Whether a module's gradients match those of stored autograd."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,16 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from tapeless.checking import equilibria
+from tapeless.checking import equilibria, switching
 from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error, tensors_in
 from tapeless.checking.preserving import preserving
-from tapeless.checking.switching import replaying_folds, switched
 from tapeless.errors import ConvergenceError, ReplayError
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.patches import ProfilerBusy
 from tapeless.measure.units import format_bytes
-from tapeless.replay.audit import UnreplayedInvert, WatchedInvert
-from tapeless.strategies import Invert, Store, Strategy
+from tapeless.replay.audit import Watch
 
 _TOLERANCE_IN_EPSILONS = 8
 # Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.
@@ -40,7 +39,7 @@ class CheckResult:
     reconstruction_error: float
     """The largest difference of a rebuilt state from the original, relative to its size."""
     replays: int
-    """How many branch calls were replayed. With none, it says nothing about reversible layers."""
+    """How many calls of branches and layers were replayed. With none, it says nothing of those."""
     problem: str | None
     """Why ``ok`` is false."""
     peak_bytes: int | None = None
@@ -79,27 +78,28 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
         raise ValueError("check takes gradients, so call it outside torch.inference_mode().")
 
     try:
-        stored = _run(module, args, kwargs, Store(), measures=True)
+        stored = _run(module, args, kwargs, switching.stored, measures=True)
     except ProfilerBusy:
-        stored = _run(module, args, kwargs, Store())
-    watched = WatchedInvert()
+        stored = _run(module, args, kwargs, switching.stored)
+    watched = Watch()
     problem: str | None
     try:
-        replayed = _run(module, args, kwargs, watched)
+        replayed = _run(module, args, kwargs, functools.partial(switching.watched, watched))
     except (ConvergenceError, ReplayError) as error:
         gradient_error, problem = math.inf, str(error)
     else:
         gradient_error = relative_error(replayed.gradients, stored.gradients)
         # A deep model can amplify rounding without limit, so the verdict comes from a stored run
         # that rounds as Invert() does.
-        expected = _run(module, args, kwargs, UnreplayedInvert())
-        slack = _FOLD_TOLERANCE if replaying_folds(module) else 0.0
-        problem = _wrong_gradient(replayed, expected, slack)
+        expected = _run(module, args, kwargs, switching.unreplayed)
+        slack = _FOLD_TOLERANCE if switching.replaying_folds(module) else 0.0
+        is_tiled = switching.uses_tiles(module)
+        problem = _wrong_gradient(replayed, expected, slack, is_tiled)
         if problem is not None:
-            repeated = _run(module, args, kwargs, UnreplayedInvert())
+            repeated = _run(module, args, kwargs, switching.unreplayed)
             noise = max(errors_by_tensor(repeated.gradients, expected.gradients))
             slack += _NOISE_MARGIN * min(noise, _LARGEST_NOISE)
-            problem = _wrong_gradient(replayed, expected, slack)
+            problem = _wrong_gradient(replayed, expected, slack, is_tiled)
         problem = problem or _wrong_state(replayed, expected)
         problem = problem or equilibria.wrong_gradient(module, gradient_error)
     if problem is None and watched.largest_error:
@@ -108,7 +108,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     if problem is None and stored.peak_bytes is not None:
         # The watched run kept a copy of every state, so its memory says nothing.
         try:
-            peak = _run(module, args, kwargs, Invert(), measures=True).peak_bytes
+            peak = _run(module, args, kwargs, switching.own, measures=True).peak_bytes
         except ReplayError as error:
             gradient_error, problem = math.inf, str(error)
     return CheckResult(
@@ -134,7 +134,7 @@ def _run(
     module: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    strategy: Strategy,
+    switch: switching.Switch,
     *,
     measures: bool = False,
 ) -> _Outcome:
@@ -158,9 +158,9 @@ def _run(
     with (
         torch.enable_grad(),
         preserving(module, (args, kwargs)) as is_unchanged,
-        switched(module, strategy, stores_folds=isinstance(strategy, Store | UnreplayedInvert)),
+        switching.switched(module, switch),
     ):
-        equilibria.prepare(module, exact=isinstance(strategy, Store))
+        equilibria.prepare(module, exact=switch is switching.stored)
         args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
         found: list[Tensor] = []
 
@@ -193,7 +193,9 @@ def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:
     return None
 
 
-def _wrong_gradient(replayed: _Outcome, expected: _Outcome, slack: float) -> str | None:
+def _wrong_gradient(
+    replayed: _Outcome, expected: _Outcome, slack: float, is_tiled: bool
+) -> str | None:
     errors = errors_by_tensor(replayed.gradients, expected.gradients)
     for name, error, gradient in zip(expected.names, errors, expected.gradients, strict=True):
         if not gradient.isfinite().all():
@@ -201,7 +203,14 @@ def _wrong_gradient(replayed: _Outcome, expected: _Outcome, slack: float) -> str
                 f"The gradient of {name} is not finite under stored autograd either, so nothing "
                 "can be compared. Check with an input on which the module does not overflow."
             )
-        if not error <= _TOLERANCE_IN_EPSILONS * torch.finfo(gradient.dtype).eps + slack:
+        precision = torch.finfo(gradient.dtype).eps
+        if is_tiled:
+            # Products of other sizes round otherwise, in autocast's type if it is on.
+            kind = gradient.device.type
+            if torch.is_autocast_enabled(kind):
+                precision = max(precision, torch.finfo(torch.get_autocast_dtype(kind)).eps)
+            precision = max(precision, precision**0.5 / 32)
+        if not error <= _TOLERANCE_IN_EPSILONS * precision + slack:
             return (
                 f"The gradient of {name} is off by {error:.1e} of its size. The module depends on "
                 "state that is not restored between runs, on a nondeterministic kernel, or on "

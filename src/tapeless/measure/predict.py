@@ -1,11 +1,15 @@
 """The memory of a training step, found without running it."""
 
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tapeless.measure.accounting import account
+from tapeless.measure.events import Allocated, Released
 from tapeless.measure.footprint import Footprint
 from tapeless.measure.observer import Observer
 from tapeless.measure.patches import exclusively
@@ -42,6 +46,31 @@ def predict(
         observer.run(step)
         events = list(log.events)
     return Prediction(**account(events, observer))
+
+
+def peaks_by_stage(
+    step: Callable[[Callable[[str], None]], object], roots: object
+) -> dict[str, int]:
+    """The peak of each stage of one call of ``step(begin)``, which calls ``begin(stage)``.
+
+    Figures are above the memory at the first ``begin``. This is much quicker than ``predict``.
+    """
+    from tapeless.measure.fakes.faking import faking
+
+    starts: dict[int, str] = {}
+    with exclusively(), faking(roots, None) as log:
+        step(lambda stage: starts.__setitem__(len(log.events), stage))
+        events = list(log.events)
+    levels: Counter[torch.device] = Counter()
+    peaks: defaultdict[torch.device, dict[str, int]] = defaultdict(dict)
+    for first, end in itertools.pairwise([*starts, len(events)]):
+        for event in events[first:end]:
+            if isinstance(event, Allocated | Released):
+                (device, _), size = event.storage
+                levels[device] += size if isinstance(event, Allocated) else -size
+                stages = peaks[device]
+                stages[starts[first]] = max(stages.get(starts[first], 0), levels[device])
+    return peaks[max(peaks, key=lambda each: (each.type != "cpu", max(peaks[each].values())))]
 
 
 def _available(name: torch.device | str) -> torch.device:

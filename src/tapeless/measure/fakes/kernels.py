@@ -1,4 +1,4 @@
-"""Where the CPU's kernels take more memory than their fake results show."""
+"""Where kernels, mostly the CPU's, take more memory than their fake results show."""
 
 from typing import Any
 
@@ -30,6 +30,8 @@ def enlarge(func: OpOverload, args: Any, result: Any) -> None:
 
 def workspace_bytes(func: OpOverload, args: Any, result: Any) -> int:
     """Of the commonest kernels, whose rules are simple."""
+    if func.name().startswith("torch_nn::_linear_cross_entropy_batch_chunked"):
+        return _loss_chunk(dict(zip((p.name for p in func._schema.arguments), args, strict=False)))
     if not (args and isinstance(args[0], Tensor) and args[0].is_cpu):
         return 0
     packet = func.overloadpacket
@@ -42,6 +44,12 @@ def workspace_bytes(func: OpOverload, args: Any, result: Any) -> int:
     if packet in _ARITHMETIC or packet in _ARITHMETIC_IN_PLACE:
         return _conversions(args[:2], result, in_place=packet in _ARITHMETIC_IN_PLACE)
     return 0
+
+
+def _loss_chunk(arguments: dict[str, Any]) -> int:
+    """One chunk's logits, and the rows of the weight that its targets pick."""
+    weight = arguments["linear_weight"]
+    return int(arguments["batch_chunk_size"] * sum(weight.shape) * weight.itemsize)
 
 
 def _suits_blas(matrix: Tensor) -> bool:

@@ -1,0 +1,133 @@
+"""Predicting the memory of a slimmed model's training step on one example."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tapeless.measure.predict import peaks_by_stage
+from tapeless.pretrained.rehearsal import training
+from tapeless.pretrained.structure import Structure, head_of
+from tapeless.replay import independence
+from tapeless.replay.call import tensors_of
+
+LAYERS, LOSS, OTHER = "layers", "loss", "other"
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: object, structure: Structure) -> "Example":
+        is_language_model = structure.language_model() is not None
+        if isinstance(given, Tensor):
+            given = {"input_ids": given} if is_language_model else (given,)
+        if isinstance(given, tuple) and tensors_of(given):
+            return cls(given, {})
+        if not isinstance(given, Mapping) or not tensors_of(dict(given)):
+            raise TypeError(
+                "example must be the model's inputs for one batch: a dict of tensors, such as "
+                "tokenizer(texts, return_tensors='pt') gives, a tuple of them, or one tensor. Got "
+                f"a {type(given).__name__}{' without tensors' * isinstance(given, Mapping)}."
+            )
+        kwargs = dict(given)
+        if is_language_model and "labels" not in kwargs and "input_ids" in kwargs:
+            kwargs["labels"] = kwargs["input_ids"]
+        mask = kwargs.get("attention_mask")
+        # Padding makes attention build a mask, and a later batch may have some.
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > 1 and not mask.is_meta:
+            kwargs["attention_mask"] = mask = mask.clone()
+            mask[:1, -1] = 0
+        return cls((), kwargs)
+
+
+@dataclass
+class StackUse:
+    """What one forward pass asks of a stack, in the calls that record gradients."""
+
+    calls: int = 0
+    state_bytes: int = 0
+    state_shape: torch.Size = field(default_factory=torch.Size)
+
+
+@dataclass
+class Forecast:
+    peaks: dict[str, int]
+    """Above the weights and their gradients, for ``LAYERS``, ``LOSS`` and ``OTHER``."""
+    stacks: list[StackUse]
+    largest_state: int = 0
+    tokens: int = 0
+    """That reach the head."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.peaks.values())
+
+
+def forecast(model: nn.Module, structure: Structure, example: Example) -> Forecast:
+    result = Forecast(
+        dict.fromkeys((LAYERS, LOSS, OTHER), 0), [StackUse() for _ in structure.stacks]
+    )
+
+    def step(begin: Callable[[str], None]) -> None:
+        for weight in model.parameters():
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        with ExitStack() as hooks:
+            _watch(structure, result, begin, hooks)
+            begin(OTHER)
+            output = model(*example.args, **example.kwargs)
+        loss = next((each for each in tensors_of(output) if each.requires_grad), None)
+        if loss is None:
+            raise ValueError(
+                "A budget is for a training step, but no output of the model requires a gradient. "
+                "Add the adapters, or unfreeze the weights to train, before calling slim."
+            )
+        loss.sum().backward()
+
+    for stack in structure.stacks:
+        # The first step tries each layer in tiles, and does that to the last with most kept.
+        independence.forget([*stack.layers.values()][-1], keep_real=True)
+    with training(model):
+        result.peaks |= peaks_by_stage(step, (model, example))
+    return result
+
+
+def _watch(
+    structure: Structure, result: Forecast, begin: Callable[[str], None], hooks: ExitStack
+) -> None:
+    def in_backward(tensor: Tensor, stage: str) -> None:
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: begin(stage))
+
+    def watch_layer(layer: nn.Module, use: StackUse) -> None:
+        def after(_layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            inputs = [each for each in tensors_of((args, kwargs)) if each.is_floating_point()]
+            outputs = [each for each in tensors_of(output) if each.requires_grad]
+            result.largest_state = max(result.largest_state, inputs[0].numel() if inputs else 0)
+            if inputs and outputs:
+                if not use.calls:
+                    in_backward(inputs[0], OTHER)
+                use.calls += 1
+                use.state_bytes, use.state_shape = inputs[0].nbytes, inputs[0].shape
+                in_backward(outputs[0], LAYERS)
+            begin(OTHER)
+
+        hooks.enter_context(layer.register_forward_pre_hook(lambda *_: begin(LAYERS)))
+        hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
+
+    def before_head(_head: nn.Module, args: Any) -> None:
+        begin(LOSS)
+        for hidden in tensors_of(args)[:1]:
+            result.tokens = hidden.shape[:-1].numel()
+            in_backward(hidden, OTHER)
+
+    for stack, use in zip(structure.stacks, result.stacks, strict=True):
+        for layer in dict.fromkeys(stack.layers.values()):
+            watch_layer(layer, use)
+    if (owner := structure.language_model()) is not None and (head := head_of(owner)) is not None:
+        hooks.enter_context(head.register_forward_pre_hook(before_head))

@@ -1,0 +1,243 @@
+"""A slimmed model's forward pass in training: its own loop runs, and its layers are recorded."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tapeless.eager import is_capturing_graph, never_compiled
+from tapeless.pretrained import logits
+from tapeless.pretrained.patching import handler_of
+from tapeless.pretrained.plan import Plan
+from tapeless.pretrained.structure import head_of
+from tapeless.replay import sharding
+from tapeless.replay.call import tensors_of
+from tapeless.replay.recorder import Recorder
+from tapeless.replay.step import Step
+from tapeless.replay.strategies import recomputes
+from tapeless.strategies import Recompute
+
+Forward = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Setup:
+    """What all the patches of one model share."""
+
+    plan: Plan
+    largest_state: int | None = None
+    """The elements in the largest input of a layer that the budget was planned for."""
+    notes: dict[str, str] | None = None
+    """If given, the first warning of each kind goes here instead."""
+
+    def report(self, kind: str, message: str) -> None:
+        if self.notes is None:
+            warnings.warn(message, stacklevel=1)
+        else:
+            self.notes.setdefault(kind, message)
+
+
+class _Pass:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.recorders: dict[int, Recorder] = {}
+        self.hooks = _saved_tensor_hooks()
+
+
+_current: ContextVar[_Pass | None] = ContextVar("tapeless_pass", default=None)
+
+
+@dataclass(eq=False)
+class Entry:
+    """The handler of a module that calls the stacks."""
+
+    setup: Setup
+
+    def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if is_capturing_graph():
+            return forward(*args, **kwargs)
+        if module.training:
+            return self._train(module, forward, args, kwargs)
+        output = forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _warn_in_backward(output)
+        return output
+
+    @never_compiled
+    def _train(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        setup, current = self.setup, _current.get()
+        names = _positional_names(forward)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        # A replay would add to the cache again.
+        if "use_cache" in inspect.signature(forward).parameters and not _has_cache(given.values()):
+            if "use_cache" in names[: len(args)]:
+                args = [
+                    False if name == "use_cache" else given[name] for name in names[: len(args)]
+                ]
+            else:
+                kwargs = kwargs | {"use_cache": False}
+        token = _current.set(current if current and current.setup is setup else _Pass(setup))
+        try:
+            with without_checkpointing(_down_to_layers(module)), _noting_capture(module, given):
+                head = head_of(module) if given.get("labels") is not None else None
+                if head is None or not setup.plan.chunks_loss:
+                    return forward(*args, **kwargs)
+                call = functools.partial(forward, *args, **kwargs)
+                report = functools.partial(setup.report, "loss")
+                return logits.run_deferred(call, head, setup.plan.loss_chunk, report)
+        finally:
+            _current.reset(token)
+
+
+@dataclass(eq=False)
+class Layer:
+    """The handler of one layer. It runs inside the layer's own hooks, which fire once."""
+
+    setup: Setup
+    name: str
+    stack: int
+    remaining: int
+
+    def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if not module.training and torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        return self._run(module, forward, args, kwargs)
+
+    @never_compiled
+    def _run(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        current, memory = _current.get(), self.setup.plan.memory
+        # Under a checkpoint of its own, it will be called again with no pass under way.
+        if (
+            current is None
+            or current.setup is not self.setup
+            or current.hooks != _saved_tensor_hooks()
+        ):
+            return forward(*args, **kwargs)
+        given = {str(index): value for index, value in enumerate(args)} | kwargs
+        tensors = {name: value for name, value in given.items() if _is_dense(value)}
+        main = next((name for name, value in tensors.items() if value.is_floating_point()), None)
+        if main is not None:
+            self._note_size(tensors[main])
+        if not isinstance(memory, Recompute) or not recomputes(memory):
+            return forward(*args, **kwargs)
+        if main is None or _has_cache(given.values()):
+            cause = "no tensor of floats" if main is None else "a key-value cache to add to"
+            self.setup.report("layers", f"Layers are not recomputed when they are given {cause}.")
+            return forward(*args, **kwargs)
+
+        recorder = current.recorders.get(self.stack) or self._new_recorder(current, memory)
+        names = [main, *(n for n, t in tensors.items() if n != main and recorder.is_latest(t))]
+        state = [given.pop(name) for name in names]
+        function = functools.partial(_call_layer, module, forward, len(args), names)
+        step = Step(f"{self.name} ({type(module).__name__})", module, None, function, given)
+        return recorder.run(step, state, remaining=self.remaining)
+
+    def _new_recorder(self, current: _Pass, memory: Recompute) -> Recorder:
+        def report(refusal: str) -> None:
+            self.setup.report("tiles", f"Tiles are not used: {refusal}.")
+
+        if memory.tiles > 1 and (flag := _captured.get()):
+            report(f"{flag} is on, which would collect pieces of the batch")
+            memory = Recompute(memory.slots)
+        recorder = current.recorders[self.stack] = Recorder(memory, report)
+        return recorder
+
+    def _note_size(self, state: Tensor) -> None:
+        if state.numel() > (self.setup.largest_state or state.numel()):
+            self.setup.report(
+                "size",
+                "A batch is larger than slim's example, so it may exceed the budget. Give slim "
+                "the largest batch as its example.",
+            )
+
+
+def _call_layer(
+    module: nn.Module,
+    forward: Forward,
+    positional: int,
+    names: Sequence[str],
+    state: Sequence[Tensor],
+    others: Mapping[str, Any],
+) -> Any:
+    given = {**others, **dict(zip(names, state, strict=True))}
+    args = [given.pop(str(index)) for index in range(positional)]
+    sharding.gather(module)
+    with without_checkpointing([module]):
+        return forward(*args, **given)
+
+
+@contextmanager
+def without_checkpointing(modules: Iterable[Any]) -> Iterator[None]:
+    """transformers' own would run each layer a third time."""
+    enabled = [each for each in modules if vars(each).get("gradient_checkpointing") is True]
+    for module in enabled:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in enabled:
+            module.gradient_checkpointing = True
+
+
+def _down_to_layers(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    if not isinstance(handler_of(module), Layer):
+        for child in module.children():
+            yield from _down_to_layers(child)
+
+
+_captured: ContextVar[str | None] = ContextVar("tapeless_captured", default=None)
+
+
+@contextmanager
+def _noting_capture(module: nn.Module, given: Mapping[str, Any]) -> Iterator[None]:
+    """transformers collects what an ``output_...`` flag asks for from inside the layers."""
+    recordable = getattr(type(module), "_can_record_outputs", None) or ()
+    flags = {f"output_{key}" for key in (*recordable, "attentions", "router_logits")}
+    config = vars(module).get("config")
+    on = (
+        flag
+        for flag in sorted(flags)
+        if (getattr(config, flag, False) if given.get(flag) is None else given[flag])
+    )
+    token = _captured.set(next(on, _captured.get()))
+    try:
+        yield
+    finally:
+        _captured.reset(token)
+
+
+def _warn_in_backward(output: object) -> None:
+    def warn(_gradients: object) -> None:
+        warnings.warn(
+            "slim saved no memory, as the model was in eval mode. Call model.train() first.",
+            stacklevel=1,
+        )
+
+    for tensor in tensors_of(output)[:1]:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(warn)
+
+
+def _positional_names(forward: Forward) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _has_cache(values: Iterable[object]) -> bool:
+    return any(kind.__name__.endswith("Cache") for each in values for kind in type(each).__mro__)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)

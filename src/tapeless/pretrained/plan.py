@@ -1,0 +1,50 @@
+"""What ``slim`` does to a model's training step."""
+
+from dataclasses import dataclass
+
+from tapeless.measure.layout import Displayed, Part, Table
+from tapeless.measure.units import format_bytes
+from tapeless.replay import schedule
+from tapeless.strategies import Recompute, Strategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Displayed):
+    """What ``slim`` chose. Print it for a table."""
+
+    memory: Strategy
+    """``Recompute(slots, tiles)``, or ``Store()`` where a budget has room for everything."""
+    layers: tuple[int, ...]
+    """The length of each stack that was found."""
+    chunks_loss: bool
+    """Whether the loss is taken in chunks, so that training gives no logits."""
+    loss_chunk: int | None = None
+    """Tokens in each chunk. With None, each batch gets chunks to suit its size."""
+    peak_bytes: int | None = None
+    """The predicted peak of the example's step, above the weights and their gradients."""
+    budget_bytes: int | None = None
+    notes: tuple[str, ...] = ()
+    """What could not be done for this model, and why."""
+
+    @property
+    def forwards_per_layer(self) -> float:
+        """1 for plain training, and 2 for gradient checkpointing."""
+        if not isinstance(self.memory, Recompute):
+            return 1.0
+        slots = self.memory.slots
+        return sum(schedule.forwards(count, slots) for count in self.layers) / sum(self.layers)
+
+    def _parts(self) -> list[Part]:
+        rows = [
+            ("layers", " + ".join(map(str, self.layers))),
+            ("memory", str(self.memory)),
+            ("forwards per layer", f"{self.forwards_per_layer:.1f}"),
+        ]
+        size = "" if self.loss_chunk is None else f" of {self.loss_chunk} tokens"
+        rows.append(("loss", f"in chunks{size}" if self.chunks_loss else "whole"))
+        if self.peak_bytes is not None:
+            peak = format_bytes(self.peak_bytes)
+            rows.append(("predicted peak", f"{peak} above the weights and their gradients"))
+        if self.budget_bytes is not None:
+            rows.append(("budget", format_bytes(self.budget_bytes)))
+        return [Table("<<", (), rows), *self.notes]

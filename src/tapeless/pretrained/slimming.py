@@ -1,0 +1,137 @@
+"""Changing a model in place, so that it trains in less memory, and changing it back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from tapeless.measure.units import parse_bytes
+from tapeless.options import positive, require_flag
+from tapeless.pretrained import structure
+from tapeless.pretrained.budget import Choice, Planner
+from tapeless.pretrained.forecast import Example
+from tapeless.pretrained.passes import Entry, Layer, Setup
+from tapeless.pretrained.patching import Patch, handler_of, patches_in
+from tapeless.pretrained.plan import Plan
+from tapeless.pretrained.rehearsal import rehearse
+from tapeless.pretrained.structure import Structure
+from tapeless.strategies import Recompute, Store, Strategy
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def slim(
+    model: Model,
+    *,
+    budget: str | float | None = None,
+    example: object = None,
+    memory: Strategy | None = None,
+    loss_chunk: int | None = None,
+    keep_logits: bool = False,
+) -> Model:
+    """Make ``model`` train in less memory, with the same loss and gradients. Returns ``model``.
+
+    Its layers are recomputed in backward. A Hugging Face causal language model that is given
+    ``labels`` also takes its loss in chunks, and its output's ``logits`` are then None, unless
+    ``keep_logits``. All this is in training mode alone, where the key-value cache is off too.
+
+    ``budget``, such as ``"2GiB"``, bounds a step's peak above the weights and their gradients. It
+    needs an ``example``, the inputs of the largest batch, and raises ``BudgetError`` if nothing
+    fits. Without one, ``memory`` (by default ``Recompute()``) and ``loss_chunk``, in tokens, may
+    be set by hand. ``plan_of(model)`` tells what was chosen, and ``unslim(model)`` undoes it.
+
+    A later call replaces the choice, if it has any options. After an error, nothing has changed.
+    """
+    _require_module(model)
+    require_flag("keep_logits", keep_logits)
+    loss_chunk = None if loss_chunk is None else positive("loss_chunk", loss_chunk)
+    budget_bytes = None if budget is None else parse_bytes("budget", budget)
+    if not isinstance(memory, Recompute | Store | None):
+        raise TypeError(
+            f"memory must be tapeless.Recompute() or tapeless.Store(), but got {memory!r}."
+        )
+    if budget is not None and example is None:
+        raise ValueError("A budget needs an example: pass the inputs of the largest batch.")
+    if budget is not None and (memory, loss_chunk) != (None, None):
+        raise ValueError("A budget chooses memory and loss_chunk. Pass either it or them.")
+    if keep_logits and loss_chunk is not None:
+        raise ValueError("With keep_logits the loss is whole, so loss_chunk would do nothing.")
+    found = structure.find(model)
+    has_options = keep_logits or any(each is not None for each in (example, memory, loss_chunk))
+    if not has_options and all(handler_of(each) for each in _patched(found)):
+        return model
+    inputs = None if example is None else Example.of(example, found)
+
+    with patched(model, found, chunks_loss=not keep_logits) as setup:
+        # For a budget, the rehearsal is also to show whether tiles can be used.
+        memory = memory or Recompute(tiles=1 if budget is None else 2)
+        setup.plan = replace(setup.plan, memory=memory, loss_chunk=loss_chunk)
+        rehearse(found.entries[0], also_unpadded=isinstance(memory, Recompute) and memory.tiles > 1)
+        if inputs is not None:
+            planner = Planner(model, found, setup, inputs)
+            if budget_bytes is not None:
+                setup.plan = planner.fastest_within(budget_bytes)
+                setup.largest_state = planner.largest_state
+            else:
+                setup.plan = planner.plan(Choice.of(memory, loss_chunk))
+    return model
+
+
+def unslim(model: Model) -> Model:
+    """Undo ``slim``, if it was applied. Returns ``model``."""
+    _require_module(model)
+    for patch in list(patches_in(model)):
+        patch.remove()
+    return model
+
+
+def plan_of(model: nn.Module) -> Plan | None:
+    """What ``slim`` chose for ``model``, or None if it is not slimmed."""
+    _require_module(model)
+    return next((setup.plan for setup in setups_in(model)), None)
+
+
+def setups_in(model: nn.Module) -> list[Setup]:
+    handlers = (patch.handler for patch in patches_in(model))
+    return list(dict.fromkeys(each.setup for each in handlers if isinstance(each, Entry | Layer)))
+
+
+@contextmanager
+def patched(model: nn.Module, found: Structure, *, chunks_loss: bool) -> Iterator[Setup]:
+    """The patches stay, unless the block raises. Warnings inside it become the plan's notes."""
+    layers = tuple(len(stack.layers) for stack in found.stacks)
+    chunks_loss = chunks_loss and found.language_model() is not None
+    notes: dict[str, str] = {}
+    setup = Setup(Plan(memory=Recompute(), layers=layers, chunks_loss=chunks_loss), notes=notes)
+    handlers: dict[nn.Module, Entry | Layer] = {each: Entry(setup) for each in found.entries}
+    for index, stack in enumerate(found.stacks):
+        for place, (name, layer) in enumerate(stack.layers.items()):
+            handlers.setdefault(layer, Layer(setup, name, index, len(stack.layers) - place))
+
+    earlier = {each: handler for each in model.modules() if (handler := handler_of(each))}
+    _repatch(model, handlers)
+    try:
+        yield setup
+    except BaseException:
+        _repatch(model, earlier)
+        raise
+    setup.notes = None
+    chunks_loss = chunks_loss and "loss" not in notes
+    setup.plan = replace(setup.plan, chunks_loss=chunks_loss, notes=tuple(notes.values()))
+
+
+def _repatch(model: nn.Module, handlers: dict[nn.Module, Any]) -> None:
+    unslim(model)
+    for module, handler in handlers.items():
+        Patch(module, handler)
+
+
+def _patched(found: Structure) -> list[nn.Module]:
+    return [*found.entries, *(layer for stack in found.stacks for layer in stack.layers.values())]
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}.")
