@@ -77,6 +77,8 @@ class Section:
     """Whether time ratios are theirs over ours, which reads better where they are large."""
     baselines: Sequence[str] | None = None
     """If given, each row shows how many times as fast as these contenders it is, instead."""
+    slowdowns: bool = False
+    """Whether it shows its time over the baselines', which reads better where memory is bought."""
 
 
 @dataclass

@@ -64,7 +64,8 @@ def _quartiles(row: Row) -> str:
 def _ratio_headers(section: Section) -> list[str]:
     if section.baselines is None:
         return ["theirs\n/ ours" if section.speed_ups else "our time\n/ theirs"]
-    return ["\n".join(["speed over", *name.split(", ")]) for name in section.baselines]
+    ratio = "time over" if section.slowdowns else "speed over"
+    return ["\n".join([ratio, *name.split(", ")]) for name in section.baselines]
 
 
 def _ratios(section: Section, row: Row, rows: Sequence[Row]) -> Iterator[str]:
@@ -73,7 +74,7 @@ def _ratios(section: Section, row: Row, rows: Sequence[Row]) -> Iterator[str]:
         if not (time and (base := times.get(name))):
             yield ""
         elif section.baselines is not None:
-            yield _figure(base / time)
+            yield _figure(time / base if section.slowdowns else base / time)
         else:
             yield _figure(time / base) if section.speed_ups else f"{base / time:.2f}"
 

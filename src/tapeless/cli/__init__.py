@@ -11,7 +11,7 @@ import torch
 
 import tapeless
 from tapeless.backends import library
-from tapeless.cli import bench, info, train
+from tapeless.cli import bench, info, plan, train
 from tapeless.errors import CommandError, TapelessError
 
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="tapeless", description=tapeless.__doc__)
     parser.add_argument("--version", action="version", version=f"tapeless {tapeless.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in (("train", train), ("bench", bench), ("info", info)):
+    for name, module in (("train", train), ("bench", bench), ("plan", plan), ("info", info)):
         # An abbreviation that works today could become ambiguous in a later release.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -16,6 +16,7 @@ from tapeless.bench import (
     fold,
     measure,
     plots,
+    pretrained,
     reversible,
     runner,
     tables,
@@ -33,6 +34,7 @@ PARTS = {
     "fold": fold,
     "equilibrium": equilibrium,
     "measure": measure,
+    "pretrained": pretrained,
 }
 
 

@@ -6,41 +6,24 @@ a hopeful estimate of every choice, and the fastest that may fit is predicted ne
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import nn
 
 from tapeless.errors import BudgetError
 from tapeless.measure.units import format_bytes
+from tapeless.pretrained.choices import Choice, Clock
 from tapeless.pretrained.forecast import LAYERS, LOSS, OTHER, Example, Forecast, forecast
 from tapeless.pretrained.passes import Setup
 from tapeless.pretrained.plan import Plan
-from tapeless.pretrained.structure import Structure, head_of
+from tapeless.pretrained.structure import Structure
 from tapeless.replay import schedule
-from tapeless.strategies import Recompute, Store, Strategy
 
 # For the kernels' workspaces, which a prediction does not see.
 _MARGIN = 1.03
 _CHUNKS = [2**power for power in range(3, 13)]
 _FIRST_CHUNK = 128
-# Reading a weight matrix takes as long as multiplying this many rows by it. The first is measured;
-# the second is about a data-centre GPU's ratio of arithmetic to bandwidth.
-_ROWS_PER_READ_ON_CPU, _ROWS_PER_READ_ELSEWHERE = 32, 256
-
-
-class Choice(NamedTuple):
-    slots: int | None = None
-    tiles: int = 1
-    chunk: int | None = None
-    stores: bool = False
-
-    @classmethod
-    def of(cls, memory: Strategy, chunk: int | None) -> "Choice":
-        if isinstance(memory, Recompute):
-            return cls(memory.slots, memory.tiles, chunk)
-        return cls(chunk=chunk, stores=True)
 
 
 class Planner:
@@ -55,7 +38,7 @@ class Planner:
         self._first_choice = Choice(chunk=_FIRST_CHUNK if self._base.chunks_loss else None)
         self._first = self._predict(self._first_choice)
         self._stacks = [each for each in self._first.stacks if each.calls]
-        self._clock = _Clock(structure, self._first)
+        self.clock = Clock(structure, self._first)
         self.largest_state = self._first.largest_state
         self.depth = max((each.calls for each in self._stacks), default=1)
         self.batch = max((each.state_shape[0] for each in self._stacks), default=1)
@@ -80,12 +63,36 @@ class Planner:
                     break
         return replace(self.plan(choice), budget_bytes=budget)
 
+    def landmarks(self) -> list[Choice]:
+        """A few choices from the default to the smallest, each with chunks that suit it."""
+        # Just above this many slots, each one more saves very little.
+        slots = schedule.fewest_slots(self.depth, sweeps=2)
+        counts = self._tile_counts()
+        pairs = [
+            (None, counts[-1]),
+            (slots, 1),
+            (slots, counts[len(counts) // 2]),
+            (slots, counts[-1]),
+        ]
+        choices = [Choice()]
+        for slots_, tiles in pairs:
+            choice = Choice(None if slots_ is None or slots_ >= self.depth else slots_, tiles)
+            if choice != Choice() and tiles in self._tile_counts():
+                choices.append(self._with_suited_chunk(choice))
+        return list(dict.fromkeys([*choices, self.smallest()]))
+
+    def _with_suited_chunk(self, choice: Choice) -> Choice:
+        sizes = [choice._replace(chunk=each) for each in self._chunks()]
+        least = self._estimate(sizes[0])
+        self._predict(suited := [each for each in sizes if self._estimate(each) <= least][-1])
+        return suited
+
     def smallest(self) -> Choice:
         untiled = Choice(1 if self.depth > 1 else None, 1, self._chunks()[0])
-        tiled = untiled._replace(tiles=self.tile_counts()[-1])
+        tiled = untiled._replace(tiles=self._tile_counts()[-1])
         return min((untiled, tiled), key=lambda each: self._predict(each).peak_bytes)
 
-    def tile_counts(self) -> list[int]:
+    def _tile_counts(self) -> list[int]:
         """The fewest tiles that give each size of tile."""
         if "tiles" in (self._setup.notes or ()):
             return [1]
@@ -97,8 +104,7 @@ class Planner:
         return [each for each in _CHUNKS if each == _CHUNKS[0] or each < 2 * self._first.tokens]
 
     def _applied(self, choice: Choice) -> Plan:
-        memory = Store() if choice.stores else Recompute(choice.slots, choice.tiles)
-        return replace(self._base, memory=memory, loss_chunk=choice.chunk)
+        return replace(self._base, memory=choice.memory, loss_chunk=choice.chunk)
 
     def _predict(self, choice: Choice) -> Forecast:
         if choice not in self._forecasts:
@@ -123,10 +129,10 @@ class Planner:
     def _by_speed(self) -> list[Choice]:
         slots = [None, *range(self.depth - 1, 0, -1)]
         choices = [
-            Choice(*each) for each in itertools.product(slots, self.tile_counts(), self._chunks())
+            Choice(*each) for each in itertools.product(slots, self._tile_counts(), self._chunks())
         ]
         choices += [Choice(chunk=each, stores=True) for each in self._chunks()]
-        return sorted(choices, key=self._clock.time)
+        return sorted(choices, key=self.clock.time)
 
     def _kept(self, slots: int | None) -> int:
         return sum(min(slots or each.calls, each.calls) * each.state_bytes for each in self._stacks)
@@ -134,7 +140,8 @@ class Planner:
     def _estimate(self, choice: Choice) -> float:
         if choice in self._forecasts:
             return self._forecasts[choice].peak_bytes
-        alike = {c: each for c, each in self._forecasts.items() if c.stores == choice.stores}
+        kind = choice.stores, choice.chunk is None
+        alike = {c: f for c, f in self._forecasts.items() if (c.stores, c.chunk is None) == kind}
         if not alike:
             # A layer stores most of what its replay needs, and at least twice its input.
             return 2 * self._kept(None)
@@ -168,34 +175,3 @@ def _extend(known: Mapping[float, float], size: float) -> float:
         return known[near] * min(size / near, 1)
     slope = (known[others[0]] - known[near]) / (others[0] - near)
     return known[near] + max(slope, 0) * (size - near)
-
-
-class _Clock:
-    """A step's time, in multiplications by a weight for each token."""
-
-    def __init__(self, structure: Structure, first: Forecast) -> None:
-        self._stacks = [
-            (use, *_weights(stack.layers.values()), len(stack.layers))
-            for stack, use in zip(structure.stacks, first.stacks, strict=True)
-            if use.calls
-        ]
-        head = head_of(structure.language_model())
-        self._head, self._tokens = _weights([] if head is None else [head]), first.tokens
-        is_on_cpu = all(each.is_cpu or each.is_meta for each in structure.entries[0].parameters())
-        self._rows_per_read = _ROWS_PER_READ_ON_CPU if is_on_cpu else _ROWS_PER_READ_ELSEWHERE
-
-    def time(self, choice: Choice) -> float:
-        weights, trained = self._head
-        chunks = math.ceil(self._tokens / (choice.chunk or self._tokens or 1))
-        total = (2 * weights + trained) * (self._tokens + self._rows_per_read * chunks)
-        for use, weights, trained, layers in self._stacks:
-            forwards = use.calls if choice.stores else schedule.forwards(use.calls, choice.slots)
-            rows = use.state_shape[:-1].numel() + self._rows_per_read * choice.tiles
-            total += (forwards * weights + use.calls * (weights + trained)) * rows // layers
-        return total
-
-
-def _weights(modules: Iterable[nn.Module]) -> tuple[int, int]:
-    """All of them, and those that are trained."""
-    weights = [each for module in modules for each in module.parameters()]
-    return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)

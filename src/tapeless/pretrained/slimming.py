@@ -10,7 +10,8 @@ from torch import nn
 from tapeless.measure.units import parse_bytes
 from tapeless.options import positive, require_flag
 from tapeless.pretrained import structure
-from tapeless.pretrained.budget import Choice, Planner
+from tapeless.pretrained.budget import Planner
+from tapeless.pretrained.choices import Choice
 from tapeless.pretrained.forecast import Example
 from tapeless.pretrained.passes import Entry, Layer, Setup
 from tapeless.pretrained.patching import Patch, handler_of, patches_in

@@ -32,6 +32,11 @@ def forwards(steps: int, slots: int | None) -> int:
     return sweeps * (steps + 1) - _reach(slots + 1, sweeps - 1) + steps
 
 
+def fewest_slots(steps: int, *, sweeps: int) -> int:
+    """With which no step is passed more than ``sweeps`` times, apart from its own replay."""
+    return next(each for each in itertools.count(1) if _reach(each, sweeps) > steps)
+
+
 def _reach(slots: int, sweeps: int) -> int:
     return comb(slots + sweeps, slots)
 

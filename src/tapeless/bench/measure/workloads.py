@@ -10,6 +10,7 @@ from torch import nn
 
 from tapeless.bench.schema import OURS, Case, Trial
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
+from tapeless.pretrained import hub
 from tapeless.training.ordinary import OrdinaryTransformer
 
 Metrics = Callable[[], dict[str, float]]
@@ -69,8 +70,7 @@ def _llama(
     config = transformers.LlamaConfig(**fields, use_cache=False, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).train()
     if checkpoints:
-        # transformers has renamed it.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        hub.enable_checkpointing(model)
     tokens = torch.randint(sizes[0], shape)
     return _training(model, lambda: model(tokens, labels=tokens).loss)
 

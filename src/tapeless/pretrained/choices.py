@@ -1,0 +1,71 @@
+"""The choices that a budget is met with, and about how long a step takes with each."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from tapeless.pretrained.forecast import Forecast
+from tapeless.pretrained.structure import Structure, head_of
+from tapeless.replay import schedule
+from tapeless.strategies import Recompute, Store, Strategy
+
+# Reading a weight matrix takes as long as multiplying this many rows by it. The first is measured;
+# the second is about a data-centre GPU's ratio of arithmetic to bandwidth.
+_ROWS_PER_READ_ON_CPU, _ROWS_PER_READ_ELSEWHERE = 32, 256
+
+
+class Choice(NamedTuple):
+    slots: int | None = None
+    tiles: int = 1
+    chunk: int | None = None
+    stores: bool = False
+
+    @classmethod
+    def of(cls, memory: Strategy, chunk: int | None) -> "Choice":
+        if isinstance(memory, Recompute):
+            return cls(memory.slots, memory.tiles, chunk)
+        return cls(chunk=chunk, stores=True)
+
+    @property
+    def memory(self) -> Strategy:
+        return Store() if self.stores else Recompute(self.slots, self.tiles)
+
+
+class Clock:
+    """Counts multiplications by the weights of the layers and the head; attention's are left out."""
+
+    def __init__(self, structure: Structure, first: Forecast) -> None:
+        self._stacks = [
+            (use, *_weights(stack.layers.values()), len(stack.layers))
+            for stack, use in zip(structure.stacks, first.stacks, strict=True)
+            if use.calls
+        ]
+        head = head_of(structure.language_model())
+        self._head, self._tokens = _weights([] if head is None else [head]), first.tokens
+        is_on_cpu = all(each.is_cpu or each.is_meta for each in structure.entries[0].parameters())
+        self._rows_per_read = _ROWS_PER_READ_ON_CPU if is_on_cpu else _ROWS_PER_READ_ELSEWHERE
+
+    def time(self, choice: Choice) -> int:
+        return self._count(choice, self._rows_per_read)
+
+    def extra_compute(self, choice: Choice) -> float:
+        """As a fraction of plain training's."""
+        return self._count(choice, 0) / (self._count(Choice(stores=True), 0) or 1) - 1
+
+    def _count(self, choice: Choice, rows_per_read: int) -> int:
+        weights, trained = self._head
+        chunks = math.ceil(self._tokens / choice.chunk) if choice.chunk else 1
+        total = (2 * weights + trained) * (self._tokens + rows_per_read * chunks)
+        for use, weights, trained, layers in self._stacks:
+            forwards = use.calls if choice.stores else schedule.forwards(use.calls, choice.slots)
+            rows = use.state_shape[:-1].numel() + rows_per_read * choice.tiles
+            total += (forwards * weights + use.calls * (weights + trained)) * rows // layers
+        return total
+
+
+def _weights(modules: Iterable[nn.Module]) -> tuple[int, int]:
+    """All of them, and those that are trained."""
+    weights = [each for module in modules for each in module.parameters()]
+    return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)

@@ -1,0 +1,68 @@
+"""What the commands need of transformers and PEFT, which are imported only here."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from tapeless.errors import CommandError
+
+
+def require(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise CommandError(
+            f"This needs {package}. Install it with: pip install 'tapeless[pretrained]'"
+        ) from None
+
+
+def load_config(name: str) -> Any:
+    """From a name on the Hugging Face hub, a model's folder or its config.json."""
+    transformers = require("transformers")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # Each layer of the library has errors of its own.
+        raise CommandError(
+            f"Cannot read the config of {name}: {first_line(error)} Give a model's name on the "
+            "Hugging Face hub, its folder or its config.json."
+        ) from None
+
+
+def build_on_meta(config: Any, dtype: torch.dtype) -> Any:
+    """The config's language model, with no weights."""
+    transformers = require("transformers")
+    kinds = [transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM]
+    if getattr(config, "is_encoder_decoder", False):
+        kinds = [transformers.AutoModelForSeq2SeqLM]
+    elif not getattr(config, "is_decoder", False):
+        kinds.reverse()
+    kind = next((each for each in kinds if type(config) in each._model_mapping), None)
+    if kind is None:
+        raise CommandError(
+            f"A {config.model_type} model is no language model, so its inputs are unknown. Call "
+            "tapeless.slim(model, example=inputs) and print tapeless.plan_of(model)."
+        )
+    try:
+        with torch.device("meta"):
+            return kind.from_config(config, dtype=dtype).train()
+    except Exception as error:
+        raise CommandError(f"Cannot build a model from this config: {first_line(error)}") from None
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    """On PEFT's usual layers for the architecture, or else on every linear layer."""
+    peft = require("peft")
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    targets = None if model.config.model_type in usual else "all-linear"
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
+
+
+def enable_checkpointing(model: Any) -> None:
+    # transformers has renamed it.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".:") + "."
