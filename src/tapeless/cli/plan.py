@@ -84,10 +84,12 @@ class _Report(Displayed):
         found = structure.find(model)
         example = Example.of(inputs, found)
 
-        peers = {"plain": forecast(model, found, example).peak_bytes}
+        peers = {"plain": forecast(model, found, example, holds_output=False).peak_bytes}
         if can_checkpoint:
             hub.enable_checkpointing(twin := copy.deepcopy(model))
-            peers["checkpointing"] = forecast(twin, structure.find(twin), example).peak_bytes
+            peers["checkpointing"] = forecast(
+                twin, structure.find(twin), example, holds_output=False
+            ).peak_bytes
         with patched(model, found, chunks_loss=True) as setup:
             planner = Planner(model, found, setup, example)
             try:

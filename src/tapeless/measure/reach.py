@@ -21,6 +21,7 @@ TORCH_STATE = (
 )
 _PLAIN_DATA = (*MUTABLE, tuple, types.SimpleNamespace)
 _LEAVES = (types.ModuleType, str, bytes, int, float, types.NoneType)
+_PLAIN_LEAVES = {*_LEAVES, bool}
 _LIBRARIES = ("numpy", "tapeless", "torch", "transformers")
 # The user's other objects can hold a whole data set, so the walk through those is bounded.
 _MOST_OBJECTS = 50_000
@@ -51,7 +52,7 @@ def reach(root: object) -> Iterator[tuple[Any, bool]]:
             yield value, is_torch
             is_long = _is(value, (*MUTABLE, tuple)) and len(value) > _LONGEST_CONTAINER
             if is_torch or not is_long:
-                pending += ((each, is_torch) for each in _held_by(value))
+                pending += [(v, is_torch) for v in _held_by(value) if type(v) not in _PLAIN_LEAVES]
 
 
 def _is(value: object, kinds: Any) -> bool:

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 
 class Clock:
-    """Counts multiplications by the weights of the layers and the head; attention's are left out."""
+    """Counts multiplications by the weights of the layers and the head, and not attention's."""
 
     def __init__(self, structure: Structure, first: Forecast) -> None:
         self._stacks = [

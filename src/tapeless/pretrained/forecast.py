@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tapeless.measure.predict import peaks_by_stage
+from tapeless.pretrained.abridging import abridged
 from tapeless.pretrained.rehearsal import training
 from tapeless.pretrained.structure import Structure, head_of
 from tapeless.replay import independence
@@ -68,7 +69,10 @@ class Forecast:
         return max(self.peaks.values())
 
 
-def forecast(model: nn.Module, structure: Structure, example: Example) -> Forecast:
+def forecast(
+    model: nn.Module, structure: Structure, example: Example, *, holds_output: bool = True
+) -> Forecast:
+    """Training loops often hold the output through backward, so a budget must allow for that."""
     result = Forecast(
         dict.fromkeys((LAYERS, LOSS, OTHER), 0), [StackUse() for _ in structure.stacks]
     )
@@ -87,12 +91,14 @@ def forecast(model: nn.Module, structure: Structure, example: Example) -> Foreca
                 "A budget is for a training step, but no output of the model requires a gradient. "
                 "Add the adapters, or unfreeze the weights to train, before calling slim."
             )
+        if not holds_output:
+            del output
         loss.sum().backward()
 
     for stack in structure.stacks:
         # The first step tries each layer in tiles, and does that to the last with most kept.
         independence.forget([*stack.layers.values()][-1], keep_real=True)
-    with training(model):
+    with training(model), abridged(structure.stacks):
         result.peaks |= peaks_by_stage(step, (model, example))
     return result
 

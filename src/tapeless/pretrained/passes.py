@@ -143,7 +143,7 @@ class Layer:
         def report(refusal: str) -> None:
             self.setup.report("tiles", f"Tiles are not used: {refusal}.")
 
-        if memory.tiles > 1 and (flag := _captured.get()):
+        if memory.tiles > 1 and (flag := captured_flag()):
             report(f"{flag} is on, which would collect pieces of the batch")
             memory = Recompute(memory.slots)
         recorder = current.recorders[self.stack] = Recorder(memory, report)
@@ -194,6 +194,10 @@ def _down_to_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 _captured: ContextVar[str | None] = ContextVar("tapeless_captured", default=None)
+
+
+def captured_flag() -> str | None:
+    return _captured.get()
 
 
 @contextmanager

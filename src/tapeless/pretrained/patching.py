@@ -65,12 +65,16 @@ class Patch:
         self._module = weakref.ref(module)
 
 
+def patch_of(module: nn.Module) -> Patch | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
 def patches_in(model: nn.Module) -> Iterator[Patch]:
-    return (vars(each)[_ATTRIBUTE] for each in model.modules() if _ATTRIBUTE in vars(each))
+    return filter(None, map(patch_of, model.modules()))
 
 
 def handler_of(module: nn.Module) -> object:
-    return vars(module)[_ATTRIBUTE].handler if _ATTRIBUTE in vars(module) else None
+    return None if (patch := patch_of(module)) is None else patch.handler
 
 
 def _refuse_replication() -> NoReturn:

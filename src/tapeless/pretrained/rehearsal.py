@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tapeless.errors import ReplayError, TapelessError
+from tapeless.measure.containers import MUTABLE, contents_of, restore
 from tapeless.ops.stream import has_values
 from tapeless.pretrained.passes import without_checkpointing
 from tapeless.pretrained.patching import patches_in
@@ -128,14 +129,18 @@ def _untouched(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _rewinding(model: nn.Module) -> Iterator[None]:
+    """A short input can change a model for good: BigBird swaps its attention for another."""
     random_state = RandomState({each.device for each in model.parameters()})
-    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [each for table in tables for each in table.values() if isinstance(each, MUTABLE)]
+    contents = [contents_of(table) for table in tables]
     copies = {id(each): each.clone() for each in model.buffers()}
-    for table, buffers in tables:
-        table.update({name: copies.get(id(each)) for name, each in buffers.items()})
+    for buffers in (module._buffers for module in model.modules()):
+        for name, buffer in list(buffers.items()):
+            buffers[name] = copies.get(id(buffer))
     try:
         yield
     finally:
         random_state.apply()
-        for table, buffers in tables:
-            table.update(buffers)
+        for table, before in zip(tables, contents, strict=True):
+            restore(table, before)

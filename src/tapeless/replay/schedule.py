@@ -32,6 +32,16 @@ def forwards(steps: int, slots: int | None) -> int:
     return sweeps * (steps + 1) - _reach(slots + 1, sweeps - 1) + steps
 
 
+def states_held(steps: int, slots: int | None) -> list[int]:
+    """For each step, how many states are alive while it is replayed, its own input among them."""
+    kept, held = [0, *kept_on_the_way(0, steps, slots)], [0] * steps
+    for target in reversed(range(steps)):
+        kept = [each for each in kept if each <= target]
+        kept += kept_on_the_way(kept[-1], target, slots and slots - len(kept) + 1)
+        held[target] = len({*kept, target})
+    return held
+
+
 def fewest_slots(steps: int, *, sweeps: int) -> int:
     """With which no step is passed more than ``sweeps`` times, apart from its own replay."""
     return next(each for each in itertools.count(1) if _reach(each, sweeps) > steps)

@@ -1,4 +1,4 @@
-"""Fine-tuning a Hugging Face model: ``slim`` against checkpointing, with and without a fused loss."""
+"""Fine-tuning a Hugging Face model: ``slim`` against checkpointing and a fused loss."""
 
 from tapeless.bench.pretrained.fine_tuning import sections
 
