@@ -14,6 +14,7 @@ from torch import nn
 from tapeless.errors import BudgetError
 from tapeless.measure.units import format_bytes
 from tapeless.pretrained.choices import Choice, Clock
+from tapeless.pretrained.chunks import SMALLEST_CHUNK
 from tapeless.pretrained.forecast import LAYERS, LOSS, OTHER, Example, Forecast, forecast
 from tapeless.pretrained.passes import Setup
 from tapeless.pretrained.plan import Plan
@@ -22,7 +23,7 @@ from tapeless.replay import schedule
 
 # For the kernels' workspaces, which a prediction does not see.
 _MARGIN = 1.03
-_CHUNKS = [2**power for power in range(3, 13)]
+_CHUNKS = [SMALLEST_CHUNK * 2**power for power in range(9)]
 _FIRST_CHUNK = 128
 
 
@@ -39,7 +40,6 @@ class Planner:
         self._first = self._predict(self._first_choice)
         self._stacks = [each for each in self._first.stacks if each.calls]
         self.clock = Clock(structure, self._first)
-        self.largest_state = self._first.largest_state
         self.depth = max((each.calls for each in self._stacks), default=1)
         self.batch = max((each.state_shape[0] for each in self._stacks), default=1)
 
@@ -79,7 +79,15 @@ class Planner:
             choice = Choice(None if slots_ is None or slots_ >= self.depth else slots_, tiles)
             if choice != Choice() and tiles in self._tile_counts():
                 choices.append(self._with_suited_chunk(choice))
-        return list(dict.fromkeys([*choices, self.smallest()]))
+        kept: list[Choice] = []
+        for choice in [*choices, self.smallest()]:
+            peak = self._predict(choice).peak_bytes * _MARGIN
+            time = self.clock.time(choice)
+            faster = (each for each in kept if self.clock.time(each) <= time)
+            is_possible = choice.tiles in self._tile_counts()
+            if is_possible and all(peak < self._predict(each).peak_bytes for each in faster):
+                kept.append(choice)
+        return kept
 
     def _with_suited_chunk(self, choice: Choice) -> Choice:
         sizes = [choice._replace(chunk=each) for each in self._chunks()]
@@ -116,13 +124,13 @@ class Planner:
         return self._forecasts[choice]
 
     def _too_small(self, budget: int, smallest: Choice) -> BudgetError:
-        plan = self.plan(smallest)
         needed = math.floor(self._predict(smallest).peak_bytes * _MARGIN) + 1
+        plan = self.fastest_within(needed)
         return BudgetError(
             f"Nothing fits a budget of {format_bytes(budget)}. The smallest that would do is "
             f"{format_bytes(needed, round_up=True)}, at {plan.forwards_per_layer:.1f} forwards per "
-            "layer; a little more is much faster. Raise the budget, or use a smaller batch or a "
-            "shorter context." + "".join(f" {note}" for note in (self._setup.notes or {}).values()),
+            "layer. Raise the budget, or use a smaller batch or a shorter context."
+            + "".join(f" {note}" for note in (self._setup.notes or {}).values()),
             needed,
         )
 

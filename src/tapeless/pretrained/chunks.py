@@ -11,10 +11,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from tapeless.ops.stream import has_values
+from tapeless.pretrained import fused
 from tapeless.pretrained.formulas import Formula, under
 from tapeless.replay.ambient import Settings
 
-_FEWEST_ROWS = 32
+# For fewer rows than this, BLAS may sum the vocabulary in another order, ten times less exactly.
+SMALLEST_CHUNK = 16
+_SMALLEST_DEFAULT = 32
 # A layer's activations are about this many times its input, so the loss seldom sets the peak.
 _ROOM_IN_HIDDEN_STATES = 16
 _COPIES_UNFUSED = 3
@@ -59,9 +62,11 @@ def cross_entropy(
     counted = torch.arange(len(target), device=target.device)
     if has_values(target):
         counted = counted[target != ignore_index]
-    target = target[counted]
+    count, filling = len(counted), -len(counted) % SMALLEST_CHUNK
+    target = F.pad(target[counted], (0, filling), value=ignore_index)
+    counted = torch.cat((counted, counted[:1].repeat(filling)))
     rows = [each.index_select(0, counted.to(each.device)) for each in logits.rows]
-    is_fused = weight is None and not label_smoothing and len(target) > 0 and _can_fuse(logits)
+    is_fused = weight is None and not label_smoothing and _can_fuse(logits)
     job = _Reduction(
         logits, size, losses, target, fused_ignoring=ignore_index if is_fused else None
     )
@@ -72,27 +77,28 @@ def cross_entropy(
         total = _Total.apply(job, len(rows), *rows, *logits.shared)
     if reduction == "sum":
         return total
-    if not len(target):
+    if not count:
         return total + torch.nan  # With a gradient of zero, as torch's has.
-    return total / (len(target) if weight is None else weight[target].sum())
+    return total / (count if weight is None else weight[target[:count]].sum())
 
 
 def default_size(logits: Formula, *, is_fused: bool) -> int:
     room = _ROOM_IN_HIDDEN_STATES * logits.rows[0].nbytes
     # The gradient of a trained head is made whole in any case.
     room = max(room, *(each.nbytes // 2 * each.requires_grad for each in logits.shared))
-    row = logits.shape[-1] * max(logits.empty.itemsize, 4) * (1 if is_fused else _COPIES_UNFUSED)
-    return max(1 << max(room // row, 1).bit_length() - 1, _FEWEST_ROWS)
+    is_narrow = logits.rows[0].itemsize < logits.empty.itemsize
+    copies = 1 + is_narrow if is_fused else _COPIES_UNFUSED
+    row = logits.shape[-1] * max(logits.empty.itemsize, 4) * copies
+    return max(1 << max(room // row, 1).bit_length() - 1, _SMALLEST_DEFAULT)
 
 
 def _can_fuse(logits: Formula) -> bool:
-    """In half types, torch's kernel rounds the loss to them, and may copy the weight to float32."""
     is_wide = logits.empty.dtype in (torch.float32, torch.float64)
+    # A quantised weight may know F.linear and nothing else.
     is_plain = all(
-        type(each).__torch_dispatch__ is Tensor.__torch_dispatch__ or not has_values(each)
-        for each in logits.shared
+        type(each) in (Tensor, nn.Parameter) or not has_values(each) for each in logits.shared
     )
-    return logits.is_linear and is_wide and is_plain and hasattr(F, "linear_cross_entropy")
+    return logits.is_linear and is_wide and is_plain and logits.rows[0].dtype != torch.float16
 
 
 class _Reduction:
@@ -109,6 +115,7 @@ class _Reduction:
         compute, count = logits.compute, len(logits.rows)
         self._size = size or default_size(logits, is_fused=fused_ignoring is not None)
         self._target, self._fused_ignoring = target, fused_ignoring
+        self._dtype = logits.empty.dtype
         self._run = under(
             Settings.for_steps(logits.empty.device),
             lambda rows, shared: reduce(compute(rows[:count], shared), *rows[count:]),
@@ -125,12 +132,20 @@ class _Reduction:
         self, rows: Sequence[Tensor], shared: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """The sum, and its gradient for each of these leaves that requires one."""
-        wanted = [each for each in (*rows, *shared) if each.requires_grad]
         if self._fused_ignoring is not None:
-            total = self._fused(rows[0], *shared)
-            return total.detach(), list(torch.autograd.grad(total, wanted)) if wanted else []
+            return fused.total(
+                (*rows, *shared),
+                *self._target,
+                ignore_index=self._fused_ignoring,
+                size=self._size,
+                dtype=self._dtype,
+            )
+        wanted = [each for each in (*rows, *shared) if each.requires_grad]
         trained = [each for each in rows if each.requires_grad]
-        gradients = [torch.zeros_like(each) for each in wanted]
+        gradients = [
+            *map(torch.zeros_like, trained),
+            *map(fused.accumulator, wanted[len(trained) :]),
+        ]
         sums, start = [], 0
         for chunk in self._cut(rows):
             total = self._run(chunk, shared).sum()
@@ -142,22 +157,8 @@ class _Reduction:
             sums.append(total.detach())
             start += len(chunk[0])
             parts = part = whole = None  # type: ignore[assignment]
-        return torch.stack(sums).sum(), gradients
-
-    def _fused(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        options = nn.LinearCrossEntropyOptions(
-            batch_chunk_size=min(self._size, len(hidden)), acc_policy="compact"
-        )
-        with torch.autocast(hidden.device.type, enabled=False):
-            return F.linear_cross_entropy(
-                hidden,
-                weight,
-                *self._target,
-                linear_bias=bias,
-                reduction="sum",
-                ignore_index=self._fused_ignoring,
-                options=options,
-            )
+        pairs = zip(gradients, wanted, strict=True)
+        return torch.stack(sums).sum(), [gradient.to(like.dtype) for gradient, like in pairs]
 
     def _cut(self, rows: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
         return list(zip(*(each.split(self._size) for each in (*rows, *self._target)), strict=True))

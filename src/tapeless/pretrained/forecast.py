@@ -1,5 +1,6 @@
 """Predicting the memory of a slimmed model's training step on one example."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from tapeless.measure.predict import peaks_by_stage
 from tapeless.pretrained.abridging import abridged
 from tapeless.pretrained.rehearsal import training
-from tapeless.pretrained.structure import Structure, head_of
+from tapeless.pretrained.structure import Structure, head_of, is_pretrained
 from tapeless.replay import independence
 from tapeless.replay.call import tensors_of
 
@@ -24,9 +25,11 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, given: object, structure: Structure) -> "Example":
-        is_language_model = structure.language_model() is not None
+        owner = next(filter(is_pretrained, structure.entries), None)
+        takes = set() if owner is None else set(inspect.signature(owner.forward).parameters)
         if isinstance(given, Tensor):
-            given = {"input_ids": given} if is_language_model else (given,)
+            takes_tokens = getattr(owner, "main_input_name", None) == "input_ids"
+            given = {"input_ids": given} if takes_tokens else (given,)
         if isinstance(given, tuple) and tensors_of(given):
             return cls(given, {})
         if not isinstance(given, Mapping) or not tensors_of(dict(given)):
@@ -36,14 +39,22 @@ class Example(NamedTuple):
                 f"a {type(given).__name__}{' without tensors' * isinstance(given, Mapping)}."
             )
         kwargs = dict(given)
-        if is_language_model and "labels" not in kwargs and "input_ids" in kwargs:
-            kwargs["labels"] = kwargs["input_ids"]
+        if isinstance(tokens := kwargs.get("input_ids"), Tensor):
+            if "labels" in takes and _predicts_tokens(owner):
+                kwargs.setdefault("labels", kwargs.get("decoder_input_ids", tokens))
+            # Packed sequences are told apart by their positions, which a mask would overrule.
+            if "attention_mask" in takes and "position_ids" not in kwargs:
+                kwargs.setdefault("attention_mask", torch.ones_like(tokens))
         mask = kwargs.get("attention_mask")
         # Padding makes attention build a mask, and a later batch may have some.
         if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > 1 and not mask.is_meta:
             kwargs["attention_mask"] = mask = mask.clone()
             mask[:1, -1] = 0
         return cls((), kwargs)
+
+
+def _predicts_tokens(model: Any) -> bool:
+    return model.get_output_embeddings() is not None
 
 
 @dataclass
@@ -60,7 +71,6 @@ class Forecast:
     peaks: dict[str, int]
     """Above the weights and their gradients, for ``LAYERS``, ``LOSS`` and ``OTHER``."""
     stacks: list[StackUse]
-    largest_state: int = 0
     tokens: int = 0
     """That reach the head."""
 
@@ -114,7 +124,6 @@ def _watch(
         def after(_layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             inputs = [each for each in tensors_of((args, kwargs)) if each.is_floating_point()]
             outputs = [each for each in tensors_of(output) if each.requires_grad]
-            result.largest_state = max(result.largest_state, inputs[0].numel() if inputs else 0)
             if inputs and outputs:
                 if not use.calls:
                     in_backward(inputs[0], OTHER)

@@ -22,7 +22,7 @@ class Formula(NamedTuple):
     empty: Tensor
     """No rows of the result: its width, dtype and device."""
     is_linear: bool = False
-    """Whether ``compute`` is ``F.linear`` alone."""
+    """Whether ``compute`` is ``F.linear``, and at most a change to a wider type."""
 
     @property
     def shape(self) -> torch.Size:
@@ -79,7 +79,9 @@ def elementwise(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Formula 
 def converted(formula: Formula, like: Tensor) -> Formula:
     if (like.dtype, like.device) == (formula.empty.dtype, formula.empty.device):
         return formula
-    return _followed_by(formula, lambda chunk: chunk.to(like.device, like.dtype))
+    widens = like.device == formula.empty.device and like.itemsize > formula.empty.itemsize
+    result = _followed_by(formula, lambda chunk: chunk.to(like.device, like.dtype))
+    return result._replace(is_linear=formula.is_linear and widens)
 
 
 def reshaped(formula: Formula, shape: torch.Size) -> Formula | None:

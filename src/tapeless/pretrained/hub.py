@@ -54,7 +54,7 @@ def with_lora(model: Any, rank: int) -> Any:
     """On PEFT's usual layers for the architecture, or else on every linear layer."""
     peft = require("peft")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    targets = None if model.config.model_type in usual else "all-linear"
+    targets = usual.get(model.config.model_type, "all-linear")
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
 
 

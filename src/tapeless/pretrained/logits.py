@@ -44,11 +44,12 @@ def run_deferred(
     mode, thread = _Deferring(len(head.weight), chunk), threading.get_ident()  # type: ignore[arg-type]
     with ExitStack() as stack:
         # Not before the head, as a mode would slow the layers and change their fast paths.
-        def enter_head(*_: object) -> None:
+        def enter_head(_head: nn.Module, args: Any) -> None:
             if threading.get_ident() == thread:
                 if not mode.has_met_head:
                     stack.enter_context(mode)
                 mode.has_met_head = mode.is_in_head = True
+                mode.tokens = next((x.shape[:-1] for x in args if isinstance(x, Tensor)), None)
 
         def leave_head(*_: object) -> None:
             mode.is_in_head = mode.is_in_head and threading.get_ident() != thread
@@ -83,6 +84,7 @@ class _Deferring(TorchFunctionMode):
     def __init__(self, vocabulary: int, chunk: int | None) -> None:
         self._vocabulary, self._chunk = vocabulary, chunk
         self.has_met_head = self.is_in_head = False
+        self.tokens: torch.Size | None = None
         self.obstacle: str | None = None
         self._deferred: dict[int, _Deferred] = {}
         self._journal: list[_Operation] = []
@@ -136,8 +138,11 @@ class _Deferring(TorchFunctionMode):
         return output
 
     def _gives_logits(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-        fits = weight.shape == (self._vocabulary, *input.shape[-1:])
-        return fits and input.ndim > 1 and not input.is_nested
+        if input.is_nested or input.ndim < 2:
+            return False
+        # DoRA also passes an identity matrix through its adapter.
+        is_of_tokens = self.tokens is None or input.shape[:-1].numel() == self.tokens.numel()
+        return is_of_tokens and weight.shape == (self._vocabulary, input.shape[-1])
 
     def _looked_up(self, value: Any) -> Any:
         deferred = self._deferred.get(id(value))

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tapeless.eager import is_capturing_graph, never_compiled
-from tapeless.pretrained import logits
+from tapeless.pretrained import adapters, logits
+from tapeless.pretrained.envelope import Envelope
 from tapeless.pretrained.patching import handler_of
 from tapeless.pretrained.plan import Plan
 from tapeless.pretrained.structure import head_of
@@ -32,12 +32,14 @@ class Setup:
     """What all the patches of one model share."""
 
     plan: Plan
-    largest_state: int | None = None
-    """The elements in the largest input of a layer that the budget was planned for."""
+    envelope: Envelope | None = None
+    """Only with a budget."""
     notes: dict[str, str] | None = None
     """If given, the first warning of each kind goes here instead."""
 
-    def report(self, kind: str, message: str) -> None:
+    def report(self, kind: str, message: str | None) -> None:
+        if message is None:
+            return
         if self.notes is None:
             warnings.warn(message, stacklevel=1)
         else:
@@ -45,8 +47,8 @@ class Setup:
 
 
 class _Pass:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, *, wants_cache: bool) -> None:
+        self.setup, self.wants_cache = setup, wants_cache
         self.recorders: dict[int, Recorder] = {}
         self.hooks = _saved_tensor_hooks()
 
@@ -61,33 +63,34 @@ class Entry:
     setup: Setup
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if is_capturing_graph():
-            return forward(*args, **kwargs)
         if module.training:
             return self._train(module, forward, args, kwargs)
         output = forward(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            _warn_in_backward(output)
+        _warn_in_backward(output)
         return output
 
-    @never_compiled
     def _train(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         setup, current = self.setup, _current.get()
         names = _positional_names(forward)
         given = dict(zip(names, args, strict=False)) | kwargs
+        if current is None or current.setup is not setup:
+            current = _Pass(setup, wants_cache=bool(given.get("use_cache")))
         # A replay would add to the cache again.
-        if "use_cache" in inspect.signature(forward).parameters and not _has_cache(given.values()):
+        may_cache = current.wants_cache or _has_cache(given.values())
+        if "use_cache" in inspect.signature(forward).parameters and not may_cache:
             if "use_cache" in names[: len(args)]:
                 args = [
                     False if name == "use_cache" else given[name] for name in names[: len(args)]
                 ]
             else:
                 kwargs = kwargs | {"use_cache": False}
-        token = _current.set(current if current and current.setup is setup else _Pass(setup))
+        token = _current.set(current)
         try:
             with without_checkpointing(_down_to_layers(module)), _noting_capture(module, given):
-                head = head_of(module) if given.get("labels") is not None else None
-                if head is None or not setup.plan.chunks_loss:
+                head = head_of(module) if setup.plan.chunks_loss else None
+                if head is None or given.get("labels") is None:
+                    if head is not None and setup.envelope is not None:
+                        setup.report("labels", setup.envelope.check_unlabelled())
                     return forward(*args, **kwargs)
                 call = functools.partial(forward, *args, **kwargs)
                 report = functools.partial(setup.report, "loss")
@@ -106,12 +109,6 @@ class Layer:
     remaining: int
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if not module.training and torch.compiler.is_compiling():
-            return forward(*args, **kwargs)
-        return self._run(module, forward, args, kwargs)
-
-    @never_compiled
-    def _run(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         current, memory = _current.get(), self.setup.plan.memory
         # Under a checkpoint of its own, it will be called again with no pass under way.
         if (
@@ -123,8 +120,8 @@ class Layer:
         given = {str(index): value for index, value in enumerate(args)} | kwargs
         tensors = {name: value for name, value in given.items() if _is_dense(value)}
         main = next((name for name, value in tensors.items() if value.is_floating_point()), None)
-        if main is not None:
-            self._note_size(tensors[main])
+        if main is not None and self.setup.envelope is not None:
+            self.setup.report("size", self.setup.envelope.check_state(self.stack, tensors[main]))
         if not isinstance(memory, Recompute) or not recomputes(memory):
             return forward(*args, **kwargs)
         if main is None or _has_cache(given.values()):
@@ -135,7 +132,8 @@ class Layer:
         recorder = current.recorders.get(self.stack) or self._new_recorder(current, memory)
         names = [main, *(n for n, t in tensors.items() if n != main and recorder.is_latest(t))]
         state = [given.pop(name) for name in names]
-        function = functools.partial(_call_layer, module, forward, len(args), names)
+        hooks = adapters.passing_hooks(module)
+        function = functools.partial(_call_layer, module, forward, hooks, len(args), names)
         step = Step(f"{self.name} ({type(module).__name__})", module, None, function, given)
         return recorder.run(step, state, remaining=self.remaining)
 
@@ -149,18 +147,11 @@ class Layer:
         recorder = current.recorders[self.stack] = Recorder(memory, report)
         return recorder
 
-    def _note_size(self, state: Tensor) -> None:
-        if state.numel() > (self.setup.largest_state or state.numel()):
-            self.setup.report(
-                "size",
-                "A batch is larger than slim's example, so it may exceed the budget. Give slim "
-                "the largest batch as its example.",
-            )
-
 
 def _call_layer(
     module: nn.Module,
     forward: Forward,
+    hooks: list[adapters.PassingHook],
     positional: int,
     names: Sequence[str],
     state: Sequence[Tensor],
@@ -169,7 +160,7 @@ def _call_layer(
     given = {**others, **dict(zip(names, state, strict=True))}
     args = [given.pop(str(index)) for index in range(positional)]
     sharding.gather(module)
-    with without_checkpointing([module]):
+    with without_checkpointing([module]), adapters.reinstalled(hooks):
         return forward(*args, **given)
 
 

@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.errors import TapelessError
 
-_ATTRIBUTE = "_tapeless_forward"
+# All of a module's patches, innermost first. Only the last can be active.
+_ATTRIBUTE = "_tapeless_patches"
 
 
 class Patch:
@@ -26,21 +28,46 @@ class Patch:
         self._module = weakref.ref(module)
         self._earlier = vars(module).get("forward")
         self.handler: Callable[..., Any] | None = handler
-        vars(module).update({"forward": self, _ATTRIBUTE: self})
+        vars(module).update({"forward": self, _ATTRIBUTE: (*_all_of(module), self)})
         vars(module)["_replicate_for_data_parallel"] = _refuse_replication
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.handler is None or not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        return self.handler(self._module(), self.__wrapped__, args, kwargs)
+        module = self._owner()
+        if self.handler is not None and torch.is_grad_enabled() and not _is_traced(module):
+            return self._handle(args, kwargs)
+        if self._earlier is not None:
+            return self._earlier(*args, **kwargs)
+        # Not bound: after a graph break, Dynamo would look that up again and find the patch.
+        return type(module).forward(module, *args, **kwargs)
+
+    @never_compiled
+    def _handle(self, args: Any, kwargs: Any) -> Any:
+        assert self.handler is not None
+        return self.handler(self._owner(), self.__wrapped__, args, kwargs)
+
+    def _owner(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("This forward's model has been deleted. Keep the model itself.")
+        return module
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it again, so a copy of the model runs its own weights."""
+        index, kind = _all_of(self._owner()).index(self), type(self._owner())
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            for patch in _all_of(module)[index : index + 1]:
+                return patch(*args, **kwargs)
+            return kind.forward(module, *args, **kwargs)
+
+        forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
+        return forward
 
     @property
     def __wrapped__(self) -> Any:
         if self._earlier is not None:
             return self._earlier
-        if (module := self._module()) is None:
-            raise ReferenceError("This forward's model has been deleted. Keep the model itself.")
-        return type(module).forward.__get__(module)
+        return type(self._owner()).forward.__get__(self._owner())
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -50,12 +77,14 @@ class Patch:
     def remove(self) -> None:
         """If something has wrapped it since, it stays inside that, and does nothing."""
         self.handler = None
-        table = vars(self._module())
-        del table[_ATTRIBUTE], table["_replicate_for_data_parallel"]
+        table = vars(self._owner())
+        del table["_replicate_for_data_parallel"]
         if table.get("forward") is self:
             del table["forward"]
             if self._earlier is not None:
                 table["forward"] = self._earlier
+            if buried := table.pop(_ATTRIBUTE)[:-1]:
+                table[_ATTRIBUTE] = buried
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._module(), self._earlier, self.handler
@@ -66,7 +95,7 @@ class Patch:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(module).get(_ATTRIBUTE)
+    return next((each for each in _all_of(module)[-1:] if each.handler is not None), None)
 
 
 def patches_in(model: nn.Module) -> Iterator[Patch]:
@@ -75,6 +104,15 @@ def patches_in(model: nn.Module) -> Iterator[Patch]:
 
 def handler_of(module: nn.Module) -> object:
     return None if (patch := patch_of(module)) is None else patch.handler
+
+
+def _all_of(module: nn.Module) -> tuple[Patch, ...]:
+    return tuple(vars(module).get(_ATTRIBUTE, ()))
+
+
+def _is_traced(module: nn.Module) -> bool:
+    """Compiled training is left to run eagerly, and compiled evaluation stays one graph."""
+    return is_capturing_graph() or (torch.compiler.is_compiling() and not module.training)
 
 
 def _refuse_replication() -> NoReturn:

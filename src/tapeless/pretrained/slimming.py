@@ -12,6 +12,7 @@ from tapeless.options import positive, require_flag
 from tapeless.pretrained import structure
 from tapeless.pretrained.budget import Planner
 from tapeless.pretrained.choices import Choice
+from tapeless.pretrained.envelope import Envelope
 from tapeless.pretrained.forecast import Example
 from tapeless.pretrained.passes import Entry, Layer, Setup
 from tapeless.pretrained.patching import Patch, handler_of, patches_in
@@ -30,7 +31,7 @@ def slim(
     example: object = None,
     memory: Strategy | None = None,
     loss_chunk: int | None = None,
-    keep_logits: bool = False,
+    keep_logits: bool | None = None,
 ) -> Model:
     """Make ``model`` train in less memory, with the same loss and gradients. Returns ``model``.
 
@@ -46,7 +47,8 @@ def slim(
     A later call replaces the choice, if it has any options. After an error, nothing has changed.
     """
     _require_module(model)
-    require_flag("keep_logits", keep_logits)
+    if keep_logits is not None:
+        require_flag("keep_logits", keep_logits)
     loss_chunk = None if loss_chunk is None else positive("loss_chunk", loss_chunk)
     budget_bytes = None if budget is None else parse_bytes("budget", budget)
     if not isinstance(memory, Recompute | Store | None):
@@ -60,8 +62,10 @@ def slim(
     if keep_logits and loss_chunk is not None:
         raise ValueError("With keep_logits the loss is whole, so loss_chunk would do nothing.")
     found = structure.find(model)
-    has_options = keep_logits or any(each is not None for each in (example, memory, loss_chunk))
+    has_options = any(each is not None for each in (example, memory, loss_chunk, keep_logits))
     if not has_options and all(handler_of(each) for each in _patched(found)):
+        # Whatever has unwrapped a forward since, as Accelerate does, may have taken a patch off.
+        _repatch(model, _handlers_in(model))
         return model
     inputs = None if example is None else Example.of(example, found)
 
@@ -70,13 +74,12 @@ def slim(
         memory = memory or Recompute(tiles=1 if budget is None else 2)
         setup.plan = replace(setup.plan, memory=memory, loss_chunk=loss_chunk)
         rehearse(found.entries[0], also_unpadded=isinstance(memory, Recompute) and memory.tiles > 1)
-        if inputs is not None:
-            planner = Planner(model, found, setup, inputs)
-            if budget_bytes is not None:
-                setup.plan = planner.fastest_within(budget_bytes)
-                setup.largest_state = planner.largest_state
-            else:
-                setup.plan = planner.plan(Choice.of(memory, loss_chunk))
+        if inputs is not None and budget_bytes is not None:
+            setup.envelope = Envelope()
+            setup.plan = Planner(model, found, setup, inputs).fastest_within(budget_bytes)
+            setup.envelope.is_open = False
+        elif inputs is not None:
+            setup.plan = Planner(model, found, setup, inputs).plan(Choice.of(memory, loss_chunk))
     return model
 
 
@@ -111,7 +114,7 @@ def patched(model: nn.Module, found: Structure, *, chunks_loss: bool) -> Iterato
         for place, (name, layer) in enumerate(stack.layers.items()):
             handlers.setdefault(layer, Layer(setup, name, index, len(stack.layers) - place))
 
-    earlier = {each: handler for each in model.modules() if (handler := handler_of(each))}
+    earlier = _handlers_in(model)
     _repatch(model, handlers)
     try:
         yield setup
@@ -121,6 +124,10 @@ def patched(model: nn.Module, found: Structure, *, chunks_loss: bool) -> Iterato
     setup.notes = None
     chunks_loss = chunks_loss and "loss" not in notes
     setup.plan = replace(setup.plan, chunks_loss=chunks_loss, notes=tuple(notes.values()))
+
+
+def _handlers_in(model: nn.Module) -> dict[nn.Module, Any]:
+    return {each: handler for each in model.modules() if (handler := handler_of(each))}
 
 
 def _repatch(model: nn.Module, handlers: dict[nn.Module, Any]) -> None:

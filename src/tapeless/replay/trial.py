@@ -20,7 +20,7 @@ from tapeless.replay.ambient import Settings
 from tapeless.replay.arguments import leaves, map_leaves
 from tapeless.replay.call import tensors_of
 from tapeless.replay.step import Step
-from tapeless.replay.tiles import Inputs
+from tapeless.replay.tiles import Inputs, batch_size, has_batch
 
 # Their integer results are for their own backward, or take only a shape from the input.
 _NOT_DECISIONS = (
@@ -47,7 +47,7 @@ def run(
     saves: bool = False,
 ) -> list[Tensor]:
     """``read(state, output)``, detached. Only if the step ``saves`` can that take gradients."""
-    watch, escapes = _Operators(), list[weakref.ref[Any]]()
+    watch, escapes = _Operators(inputs), list[weakref.ref[Any]]()
     try:
         with _unchanged(step.module, inputs) as (state, kwargs):
             results = _call(step.with_arguments(kwargs), state, read, watch, saves, escapes)
@@ -154,8 +154,11 @@ class _Hooks(TorchFunctionMode):
 class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         super().__init__()
+        state, kwargs = inputs
+        batched = [each for each in tensors_of(dict(kwargs)) if has_batch(each, batch_size(state))]
+        self._from_samples = weakref.WeakSet(_storages((state, batched)))
         self.refusal: str | None = None
         self.minds_decisions = True
         self._made = weakref.WeakSet[torch.UntypedStorage]()
@@ -183,7 +186,8 @@ class _Operators(TorchDispatchMode):
 
         inputs = tensors_of((args, kwargs))
         # Routing, ranking and counting can tie samples together for some values and not others.
-        may_decide = self.minds_decisions and any(map(_is_continuous, inputs))
+        sampled = [each for each in inputs if self._depends_on_samples(each)]
+        may_decide = self.minds_decisions and bool(sampled) and any(map(_is_continuous, inputs))
         may_decide = may_decide and not any(part in func.name() for part in _NOT_DECISIONS)
         if may_decide and _needs_values(func):
             self._refuse(f"decides something from its activations, with {func}")
@@ -191,9 +195,14 @@ class _Operators(TorchDispatchMode):
         if may_decide and not all(map(_is_continuous, tensors_of(result))):
             self._refuse(f"decides something from its activations, with {func}")
         self._made |= set(_storages(result)) - set(_storages(inputs))
+        if sampled:
+            self._from_samples |= set(_storages((result, written)))
         if func is torch.ops.aten.lift_fresh.default:
             self._made |= set(_storages(result))
         return result
+
+    def _depends_on_samples(self, tensor: Tensor) -> bool:
+        return tensor.layout != torch.strided or tensor.untyped_storage() in self._from_samples
 
     def _refuse(self, reason: str) -> NoReturn:
         # Kept, as the step or TorchScript may catch the error.
