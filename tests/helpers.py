@@ -1,10 +1,12 @@
 """The plain-autograd reference and the branches that the tests share."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from tapeless import Invert
 from tapeless.models.branches import CausalAttention, FeedForward
@@ -133,6 +135,27 @@ def assert_like_plain(
     assert ours.pop("random state") == plain.pop("random state")
     assert_close(ours, plain, **{"rtol": 1e-10, "atol": 1e-10, **limits})
     return ours
+
+
+def assert_like_sequential(layers, x, memory, *, reference=None, **kwargs):
+    """A step of a Chain against a plain loop over the same layers, or over ``reference``."""
+
+    def loop(layers, x, **kwargs):
+        for layer in layers:
+            x = layer(x, **kwargs)
+        return x
+
+    chain = Chain(copy.deepcopy(layers), memory=memory).double()
+    plain = nn.ModuleList(copy.deepcopy(reference or layers)).double()
+    outcomes = []
+    for model, forward in ((chain, chain), (plain, functools.partial(loop, plain))):
+        torch.manual_seed(1)
+        y = forward(x, **kwargs)
+        inputs = [*model.parameters(), *tree_leaves(kwargs)]
+        wanted = [each for each in inputs if each.requires_grad]
+        gradients = torch.autograd.grad(loss_of(y), wanted, materialize_grads=True)
+        outcomes.append([y, gradients, list(model.buffers()), torch.rand(1)])
+    assert_close(*outcomes, rtol=1e-9, atol=1e-9)
 
 
 def branches_of(model):

@@ -20,11 +20,11 @@ def fine_tune(tmp_path, monkeypatch):
     config.initializer_range = 0.3
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
 
-    def run(text):
+    def run(text, *options, example="orthogonal_finetuning.py"):
         (tmp_path / "text").write_bytes(text)
-        flags = ["--model", str(tmp_path), "--steps", "20"]
+        flags = ["--model", str(tmp_path), "--steps", "20", *options]
         monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "text"), *flags])
-        runpy.run_path(str(EXAMPLES / "orthogonal_finetuning.py"), run_name="__main__")
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
 
     return run
 
@@ -36,10 +36,20 @@ def test_both_methods_lower_the_held_out_loss(fine_tune, capsys):
     assert max(butterfly, lora) < pretrained - 0.05
 
 
+def test_fine_tuning_in_a_budget_lowers_the_held_out_loss(fine_tune, tmp_path, capsys):
+    flags = ["--budget", "1MiB", "--context", "16", "--out", str(tmp_path / "adapters")]
+    fine_tune(b"a b c " * 500, *flags, example="fine_tune_in_a_budget.py")
+    lines = capsys.readouterr().out.splitlines()
+    before, after = (float(line.split()[-1]) for line in lines if line.startswith("held-out"))
+    assert after < before - 0.05
+    assert (tmp_path / "adapters/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("example", ["orthogonal_finetuning.py", "fine_tune_in_a_budget.py"])
 @pytest.mark.parametrize(("text", "message"), [(b"a b", "has 2 tokens"), (b"\xff\xfe", "as UTF-8")])
-def test_unusable_text_is_refused(fine_tune, capsys, text, message):
+def test_unusable_text_is_refused(fine_tune, capsys, text, message, example):
     with pytest.raises(SystemExit):
-        fine_tune(text)
+        fine_tune(text, example=example)
     assert message in capsys.readouterr().err
 
 

@@ -179,6 +179,15 @@ def test_the_workspaces_of_common_kernels(loss):
     assert_predicted(lambda: loss(layer(x), target).backward(), within=0.02)
 
 
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs a later torch")
+def test_the_chunk_inside_a_fused_loss():
+    weight, x = torch.ones(4096, 32), torch.ones(256, 32, requires_grad=True)
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=64, acc_policy="compact")
+    loss = nn.functional.linear_cross_entropy
+    target = torch.zeros(256, dtype=torch.long)
+    assert_predicted(lambda: loss(x, weight, target, options=options).backward(), within=0.05)
+
+
 def test_a_scaler_is_taken_to_find_no_overflow():
     layer, scaler = nn.Linear(512, 512), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.Adam(layer.parameters())

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from tapeless import TapelessError
+from tapeless import Invert, Recompute, TapelessError, slim
 from tapeless.equilibrium import Implicit, Propagation, Residual
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 from tapeless.nn import Equilibrium, FoldChain, ReversibleSequence
@@ -51,10 +52,10 @@ def pairs_with_idle_branches():
     return [(mlp(), mlp()), frozen, (shifting, mlp()), (mlp(), detached), (mlp(), mlp())]
 
 
-def compare(pairs, wrap, *, accumulate=False, retain=False, tolerance=1e-10):
+def compare(pairs, wrap, *, accumulate=False, retain=False, tolerance=1e-10, memory=Invert()):
     """Take two optimizer steps, each on two micro-batches."""
     plain = Plain(copy.deepcopy(pairs)).double()
-    model = wrap(ReversibleSequence(pairs).double())
+    model = wrap(ReversibleSequence(pairs, memory=memory).double())
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, plain)]
     for _ in range(2):
         for last in (False, True):
@@ -102,6 +103,31 @@ def sharded_transformer():
     whole(tokens, tokens).loss.backward()
     found = [weight.grad.full_tensor() for weight in model.parameters()]
     assert_close(found, [weight.grad for weight in whole.parameters()])
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(mlp() for _ in range(5))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x * 2
+
+
+def slimmed(wrap):
+    plain, x = Blocks().double(), torch.randn(4 * RANKS, WIDTH).double()
+    model = wrap(slim(copy.deepcopy(plain), memory=Recompute(2, 2)))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
+    for _ in range(2):
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            model(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+        plain(x).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(getattr(ours, "full_tensor", lambda ours=ours: ours)(), expected)
 
 
 def ddp_with_buffers_and_two_forwards():
@@ -224,6 +250,12 @@ CASES = {
     "fsdp2, mixed precision": lambda: compare(
         pairs_of(), fsdp(branches_of, mp_policy=MixedPrecisionPolicy(torch.float32)), tolerance=1e-5
     ),
+    "recompute under ddp": lambda: compare(shared_pairs(), ddp(), memory=Recompute(2, 2)),
+    "recompute under fsdp2": lambda: compare(
+        pairs_with_idle_branches(), fsdp(branches_of), memory=Recompute(2, 2), retain=True
+    ),
+    "slim under ddp": lambda: slimmed(ddp()),
+    "slim under fsdp2": lambda: slimmed(fsdp(lambda model: model.layers)),
     "fsdp2, transformer": sharded_transformer,
 }
 

@@ -8,15 +8,26 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tapeless import ReplayError
+from tapeless import Invert, Recompute, ReplayError
 from tapeless.nn import ReversibleSequence
 
 from helpers import WIDTH, Lambda, assert_like_plain, mlp, one_step, pairs_of, sample
 
 
-def around(branch):
-    """A stack in which ``branch`` is blocks.1.g."""
-    return ReversibleSequence([(mlp(), mlp()), (mlp(), branch), (mlp(), mlp())]).double()
+@pytest.fixture(params=[Invert(), Recompute(2)], ids=str)
+def replaying(request):
+    return request.param
+
+
+@pytest.fixture
+def around(replaying):
+    """Makes a stack in which a given branch is blocks.1.g."""
+
+    def make(branch):
+        pairs = [(mlp(), mlp()), (mlp(), branch), (mlp(), mlp())]
+        return ReversibleSequence(pairs, memory=replaying).double()
+
+    return make
 
 
 def private_noise():
@@ -37,7 +48,7 @@ def one_last_bit():
 @pytest.mark.parametrize(
     "make_factor", [private_noise, counter, one_last_bit, lambda: lambda x: random.random()]
 )
-def test_state_that_cannot_be_restored(backend, make_factor):
+def test_state_that_cannot_be_restored(around, backend, make_factor):
     factor = make_factor()
     model = around(Lambda(lambda linear, x: linear(x) * factor(x)))
     with pytest.raises(ReplayError, match=r"blocks\.1\.g \(Lambda\).*private random generator"):
@@ -53,7 +64,7 @@ def test_state_that_cannot_be_restored(backend, make_factor):
     ],
     ids=["activation", "constant", "permuted"],
 )
-def test_a_difference_hidden_behind_a_zero_initialised_layer(backend, hide):
+def test_a_difference_hidden_behind_a_zero_initialised_layer(around, backend, hide):
     noise = private_noise()
     branch = Lambda(lambda linear, x: hide(linear, x, noise(x).double()))
     nn.init.zeros_(branch.linear.weight)
@@ -61,7 +72,7 @@ def test_a_difference_hidden_behind_a_zero_initialised_layer(backend, hide):
         one_step(around(branch), sample())
 
 
-def test_weights_changed_before_backward():
+def test_weights_changed_before_backward(around):
     branch = nn.Linear(WIDTH, WIDTH)
     y = around(branch)(sample())
     with torch.no_grad():
@@ -79,7 +90,7 @@ def test_a_keyword_tensor_changed_before_backward():
         y.sum().backward()
 
 
-def test_a_removed_hook():
+def test_a_removed_hook(around):
     branch = mlp()
     hook = branch.register_forward_hook(lambda module, args, output: output * 2)
     y = around(branch)(sample())
@@ -88,7 +99,7 @@ def test_a_removed_hook():
         y.sum().backward()
 
 
-def test_a_cache_that_breaks_the_replay():
+def test_a_cache_that_breaks_the_replay(around):
     cache = []
 
     def appending(linear, x):
@@ -99,7 +110,7 @@ def test_a_cache_that_breaks_the_replay():
         one_step(around(Lambda(appending)), sample())
 
 
-def test_a_failed_backward_restores_everything_and_can_be_retried():
+def test_a_failed_backward_restores_everything_and_can_be_retried(around):
     branch = mlp(nn.BatchNorm1d(WIDTH), nn.Dropout())
     model, x = around(branch), sample()
     loss = model(x).square().sum()
@@ -131,14 +142,14 @@ def test_a_branch_that_starts_with_an_in_place_relu_is_refused(memory, position)
     assert torch.is_autocast_cache_enabled()
 
 
-def test_a_saved_tensor_overwritten_inside_a_branch_fails_as_in_autograd(memory):
+def test_a_saved_tensor_overwritten_inside_a_branch_fails_as_in_autograd(around, memory):
     model = around(Lambda(lambda linear, x: linear(x).sigmoid().mul_(2)))
     model.memory = memory
     with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
         one_step(model, sample())
 
 
-def test_side_losses_in_a_list_work_if_it_is_cleared_before_forward():
+def test_side_losses_in_a_list_work_if_it_is_cleared_before_forward(around):
     losses = []
 
     def penalised(linear, x):

@@ -162,6 +162,18 @@ def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel
         assert digest(changed) != digest(tensors)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.int64, torch.bool])
+@pytest.mark.parametrize("size", [1, 33, 300_007])
+def test_a_whole_digest_sees_every_element(kernel, dtype, size):
+    tensor = torch.randint(2, (size,)).to(dtype)
+    digest = stream.digest(tensor, kernel)
+    assert digest == stream.digest(tensor.clone(), "reference")
+    for index in {0, size // 2, size - 1}:
+        changed = tensor.clone()
+        changed[index] = tensor[index] == 0
+        assert stream.digest(changed, kernel) != digest
+
+
 def test_results_do_not_depend_on_the_thread_count(kernel, threads):
     start, term = awkward_values(100_003, torch.float32), awkward_values(100_003, torch.float32)
     results = []

@@ -39,7 +39,7 @@ def advice(result: "Footprint") -> str | None:
         (
             sum(loss.values()),
             "The loss's tensors are",
-            "Take the loss in chunks of tokens, as F.linear_cross_entropy does.",
+            "Take the loss in chunks of tokens, as tapeless.slim and F.linear_cross_entropy do.",
         ),
         (
             peak.gradients + peak.optimizer_state,
@@ -60,7 +60,7 @@ def _for_activations(result: "Footprint") -> str:
     if 2 * result.saved_bytes < result.at_peak.activations:
         return "Few of them are stored for long, so split the batch and accumulate gradients."
     return (
-        "Recompute them with torch.utils.checkpoint, rebuild them with "
+        "Recompute them with tapeless.slim(model), rebuild them with "
         "tapeless.nn.ReversibleSequence, or split the batch."
     )
 

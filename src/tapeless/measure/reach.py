@@ -22,7 +22,7 @@ TORCH_STATE = (
 _PLAIN_DATA = (*MUTABLE, tuple, types.SimpleNamespace)
 _LEAVES = (types.ModuleType, str, bytes, int, float, types.NoneType)
 _PLAIN_LEAVES = {*_LEAVES, bool}
-_LIBRARIES = ("numpy", "tapeless", "torch", "transformers")
+_LIBRARIES = ("accelerate", "numpy", "peft", "tapeless", "torch", "transformers")
 # The user's other objects can hold a whole data set, so the walk through those is bounded.
 _MOST_OBJECTS = 50_000
 _LONGEST_CONTAINER = 5_000

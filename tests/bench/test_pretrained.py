@@ -1,0 +1,28 @@
+"""The fine-tuning benchmark, on a tiny model. No figure of speed is asserted."""
+
+import json
+
+import pytest
+
+from tapeless import heap
+from tapeless.bench.pretrained import fine_tuning
+from tapeless.cli import main
+
+import tiny
+
+
+def test_every_contender_has_the_same_gradients(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    tiny.causal(vocab_size=4096).save_pretrained(tmp_path)
+    workload = fine_tuning.Workload("tiny", str(tmp_path), 8, (2, 128), "0.7MiB")
+    monkeypatch.setattr(fine_tuning, "WORKLOADS", {"lora": workload})
+    monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
+    assert main(["bench", "pretrained", "--json", str(tmp_path / "a.json")]) == 0
+    rows = {
+        row["contender"]: row["metrics"]
+        for row in json.loads((tmp_path / "a.json").read_text())["rows"]
+    }
+    assert all(metrics["gradient_error"] < 1e-5 for metrics in rows.values())
+    assert rows["tapeless"]["peak_bytes"] < rows["checkpointing"]["peak_bytes"] / 5
+    assert rows["tapeless, 0.7MiB"]["peak_bytes"] < 0.7 * 2**20
+    assert "time over" in capsys.readouterr().out

@@ -1,0 +1,75 @@
+import re
+import sys
+
+import pytest
+
+from tapeless import Recompute, plan_of, slim
+from tapeless.cli import main
+from tapeless.measure.units import format_bytes, parse_bytes
+
+import tiny
+
+SHAPE = ["--batch", "2", "--context", "64"]
+
+
+SIZES = {"vocab_size": 4096, "num_hidden_layers": 2, "intermediate_size": 256}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.config(**SIZES).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def rows_of(text):
+    return [re.split(r"\s{2,}", line) for line in text.splitlines() if line.endswith("%")]
+
+
+def test_the_table_agrees_with_slim_on_a_real_model(folder, capsys):
+    pytest.importorskip("peft")
+    assert main(["plan", str(folder), *SHAPE, "--lora", "4", "--budget", "0.9MiB"]) == 0
+    *rows, chosen = rows_of(capsys.readouterr().out)
+    assert [row[0] for row in rows[:3]] == ["plain", "checkpointing", "slim(model)"]
+    assert [row[-2] for row in rows[:3]] == ["1.0", "2.0", "2.0"]
+    peaks = [parse_bytes("", row[-3]) for row in rows[1:]]
+    assert peaks == sorted(set(peaks), reverse=True)
+
+    _, slots, tiles, chunk, peak, *_ = chosen
+    memory = Recompute(None if slots == "all" else int(slots), int(tiles))
+    model, inputs = tiny.with_lora(tiny.causal(**SIZES)), tiny.padded((2, 64))
+    plan = plan_of(slim(model, memory=memory, loss_chunk=int(chunk), example=inputs))
+    assert peak == format_bytes(plan.peak_bytes)
+
+
+def test_a_budget_that_nothing_meets_still_gets_the_table(tmp_path, capsys):
+    tiny.config("bert", num_hidden_layers=1).save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path / "config.json"), *SHAPE, "--budget", "1k"]) == 2
+    printed = capsys.readouterr()
+    assert "BertForMaskedLM" in printed.out
+    assert len(rows_of(printed.out)) >= 3
+    assert "The smallest that would do is" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        (["--batch", "0"], None, "--batch must be at least 1"),
+        (["--budget", "lots"], None, "--budget must be a positive size"),
+        ([], "{", "Cannot read the config"),
+        ([], '{"model_type": "unheard-of"}', "Cannot read the config"),
+        ([], '{"model_type": "vit"}', "no language model"),
+        ([], '{"model_type": "gpt2", "n_embd": 7}', "Cannot build a model"),
+    ],
+)
+def test_bad_input_gets_one_line(folder, capsys, flags, content, message):
+    if content is not None:
+        (folder / "config.json").write_text(content)
+    assert main(["plan", str(folder), *SHAPE, *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_without_transformers_it_names_the_extra(folder, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["plan", str(folder), *SHAPE]) == 2
+    assert "tapeless[pretrained]" in capsys.readouterr().err

@@ -1,0 +1,203 @@
+"""A slimmed model has the loss and gradients of its untouched self."""
+
+import warnings
+
+import pytest
+import torch
+
+import tapeless
+from tapeless import Recompute
+
+import tiny
+from tiny import assert_like_untouched, causal, padded, transformers, with_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore:Tiles are not used")
+
+EXPERTS = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 8},
+    "mistral": {"sliding_window": 4},
+    "phi": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "bloom": {},
+    "falcon": {},
+    "mamba": {},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 0.2},
+    "cohere": {"logit_scale": 3.0},
+    "granite": {"logits_scaling": 0.3},
+    "mixtral": {"num_local_experts": 4, **EXPERTS},
+    "bert": {"is_decoder": True},
+    "bart": {"decoder_layers": 3, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_causal_language_models(kind):
+    model = causal(kind, **ARCHITECTURES[kind])
+    _, output = assert_like_untouched(model, memory=Recompute(2, 2), loss_chunk=8)
+    assert output.logits is None
+
+
+@pytest.mark.parametrize("memory", [None, Recompute(1, 4), tapeless.Store()], ids=str)
+def test_in_float64(memory, backend):
+    model = causal(attn_implementation="sdpa").double()
+    # transformers takes its norms and its loss in float32.
+    slimmed, _ = assert_like_untouched(model, memory=memory, tolerance=1e-6)
+    assert tapeless.plan_of(slimmed).notes == ()
+
+
+def test_layers_are_recomputed_and_the_cache_is_off():
+    model = tapeless.slim(causal(use_cache=True))
+    calls = tiny.count_calls(model.model.layers[1].mlp)
+    output, _ = tiny.train_step(model, padded())
+    assert (len(calls), list(output), output.logits) == (2, ["loss", "logits"], None)
+
+
+def test_captured_outputs_are_whole_and_replays_add_nothing_to_them():
+    model, inputs = causal("mixtral", **ARCHITECTURES["mixtral"]), padded()
+    inputs["output_hidden_states"] = True
+    slimmed, output = assert_like_untouched(model, inputs, memory=Recompute(1, 2))
+    expected = model(**inputs)
+    for name in ("router_logits", "hidden_states", "aux_loss"):
+        torch.testing.assert_close(output[name], expected[name])
+    assert "output_router_logits is on" in tapeless.plan_of(slimmed).notes[0]
+
+
+def test_layers_that_are_dropped_at_random():
+    model = causal("opt", **ARCHITECTURES["opt"], layerdrop=0.4, num_hidden_layers=8)
+    assert_like_untouched(model, memory=Recompute(2))
+
+
+def test_a_hook_that_changes_the_state_between_layers():
+    model = causal()
+    model.model.layers[1].register_forward_hook(lambda module, args, output: output * 2)
+    assert_like_untouched(model, memory=Recompute(1, 2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora_dropout": 0.3, "target_modules": ["v_proj", "lm_head"]},
+        {"use_dora": True, "target_modules": ["up_proj", "lm_head"]},
+        {"modules_to_save": ["lm_head"], "layers_to_transform": [2, 3]},
+    ],
+    ids=["usual", "head with dropout", "DoRA", "saved head and frozen bottom"],
+)
+def test_lora(options):
+    _, output = assert_like_untouched(
+        with_lora(causal(), **options), memory=Recompute(2, 2), loss_chunk=8
+    )
+    assert output.logits is None
+
+
+def test_an_adapter_whose_arguments_come_through_a_hook():
+    model, inputs = with_lora(causal(), alora_invocation_tokens=[5, 6]), padded()
+    inputs["input_ids"][:, 3:5] = torch.tensor([5, 6])
+    slimmed, _ = assert_like_untouched(model, inputs, memory=Recompute(2))
+    assert not any(module._forward_pre_hooks for module in slimmed.modules())
+
+
+def test_adapters_added_after_slim():
+    model, inputs = with_lora(tapeless.slim(causal())), padded()
+    output, found = tiny.train_step(model, inputs)
+    assert output.logits is None
+    torch.testing.assert_close(found, tiny.train_step(tapeless.unslim(model), inputs)[1])
+
+
+def test_prefix_tuning_runs_its_layers_unrecorded_and_says_so():
+    peft = pytest.importorskip("peft")
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.warns(UserWarning, match="given a key-value cache"):
+        assert_like_untouched(peft.get_peft_model(causal(), config).train())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_half_precision_is_as_accurate_as_untouched(dtype, autocast):
+    model, inputs = causal(), padded()
+
+    def gradients(model):
+        model.zero_grad()
+        with torch.autocast("cpu", dtype, enabled=autocast and model.dtype != torch.float64):
+            loss = model(**inputs).loss
+        assert loss.dtype == torch.float32
+        (loss * 1024).backward()
+        return [each.grad.clone() for each in model.parameters()]
+
+    exact = gradients(model.double())
+    untouched = gradients(model.to(torch.float32 if autocast else dtype))
+    found = gradients(tapeless.slim(model, memory=Recompute(2, 2), loss_chunk=8))
+    assert tiny.relative_error(found, exact) < 1.5 * tiny.relative_error(untouched, exact)
+
+
+def others(kind):
+    if kind == "vit":
+        model = transformers.ViTForImageClassification(
+            tiny.config("vit", image_size=8, patch_size=4)
+        )
+        return model, {
+            "pixel_values": torch.randn(4, 3, 8, 8),
+            "labels": torch.tensor([0, 1, 1, 0]),
+        }
+    if kind == "bert":
+        return transformers.BertForMaskedLM(tiny.config("bert")), padded()
+    sizes = {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 3, "decoder_start_token_id": 0}
+    config = tiny.config("t5", **sizes, dropout_rate=0.1 * (kind == "t5 with dropout"))
+    return transformers.T5ForConditionalGeneration(config), padded()
+
+
+@pytest.mark.parametrize("kind", ["bert", "vit", "t5", "t5 with dropout"])
+def test_other_models_get_the_recomputation(kind):
+    model, inputs = others(kind)
+    with warnings.catch_warnings(action="error" if kind in ("vit", "t5") else "ignore"):
+        slimmed, output = assert_like_untouched(model.train(), inputs, memory=Recompute(2, 2))
+    assert output.logits is not None
+    saved = [
+        tapeless.predict(lambda m=m: m(**inputs).loss.backward()).saved_tensors
+        for m in (model, slimmed)
+    ]
+    assert saved[1] < saved[0] / 3
+
+
+def test_a_model_that_is_not_from_transformers():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 3).double()
+
+    def step(model, inputs):
+        torch.manual_seed(1)
+        loss = model(**inputs).sin().sum()
+        return [loss], torch.autograd.grad(loss, list(model.parameters()))
+
+    inputs = {"src": torch.randn(2, 5, 8).double()}
+    slimmed, _ = assert_like_untouched(model, inputs, step=step, tolerance=1e-12)
+    calls = tiny.count_calls(slimmed.layers[0].linear1)
+    step(slimmed, inputs)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("distilbert/distilgpt2", {}),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"memory": Recompute(7), "loss_chunk": 16}),
+    ],
+)
+def test_pretrained_models(name, options):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    if options:
+        model = with_lora(model, r=8, init_lora_weights=True)
+    # On real text the gradient is a small difference of large terms, which shows up rounding.
+    words = "The miller had three sons, and when he died he left them a mill, a donkey and a cat."
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = dict(tokenizer([words, words[27:]], padding=True, return_tensors="pt"))
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    inputs["labels"][0, :4] = -100
+    assert_like_untouched(model, inputs, **options)

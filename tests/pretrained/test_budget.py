@@ -1,0 +1,111 @@
+"""A budget is kept, as measured, by the fastest choice that can keep it."""
+
+import contextlib
+import pickle
+import re
+import warnings
+
+import pytest
+import torch
+
+import tapeless
+from tapeless import BudgetError, Recompute, Store, plan_of, slim
+from tapeless.measure.allocations import peak_bytes
+from tapeless.measure.units import parse_bytes
+from tapeless.pretrained import forecast
+from tapeless.replay import independence
+
+import tiny
+
+MIB = 2**20
+VOCABULARY = 4096
+
+
+def build(kind="llama", **options):
+    sizes = {"vocab_size": VOCABULARY, "intermediate_size": 256, "num_hidden_layers": 3}
+    return tiny.causal(kind, **sizes | options)
+
+
+@pytest.fixture
+def inputs():
+    return tiny.padded((4, 64), VOCABULARY)
+
+
+def first_peak(model, inputs):
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+    return peak_bytes(lambda: model(**inputs).loss.backward(), warm_up=False)
+
+
+def test_tighter_budgets_are_kept_with_more_work(inputs):
+    model, choices = tiny.with_lora(build()), []
+    for budget in (64 * MIB, 2.5 * MIB, 0.85 * MIB):
+        plan = plan_of(slim(model, budget=budget, example=inputs))
+        assert plan.peak_bytes * 0.85 < first_peak(model, inputs) <= budget
+        choices.append(plan.memory)
+    assert choices[:2] == [Store(), Recompute()]
+    assert choices[2].tiles > 1
+    assert re.search(r"memory +Recompute\(slots.*predicted peak.*budget +870", str(plan), re.DOTALL)
+    assert all(weight.grad is None for weight in model.parameters() if not weight.requires_grad)
+
+
+def test_a_step_that_the_budget_was_not_planned_for_is_warned_of():
+    model = slim(build(num_hidden_layers=1), budget="1GiB", example=tiny.padded()["input_ids"])
+    with warnings.catch_warnings(action="error"):
+        model(**tiny.padded((3, 8)))
+    with pytest.warns(UserWarning, match="larger than slim's example"):
+        model(**tiny.padded((2, 10)))
+    with pytest.warns(UserWarning, match="not given labels"):
+        model(tiny.padded()["input_ids"])
+    with pytest.warns(UserWarning, match="Autocast is not as it was"), torch.autocast("cpu"):
+        model(**tiny.padded())
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_smallest_budget_that_the_error_gives_is_kept(inputs, kind):
+    model = slim(build(kind, num_hidden_layers=2), memory=Recompute(2))
+    with pytest.raises(BudgetError, match="The smallest that would do is") as caught:
+        slim(model, budget="1kB", example=inputs)
+    assert plan_of(model).memory == Recompute(2)
+    assert ("draws random numbers" in str(caught.value)) == (kind == "gpt2")
+    smallest = pickle.loads(pickle.dumps(caught.value)).smallest_bytes
+    if kind == "gpt2":
+        with pytest.raises(BudgetError):
+            slim(model, budget=smallest - 2, example=inputs)
+    assert parse_bytes("", re.search(r"would do is (.*?),", str(caught.value))[1]) >= smallest
+    assert first_peak(slim(model, budget=smallest, example=inputs), inputs) <= smallest
+
+
+@pytest.mark.parametrize("memory", [Recompute(), Recompute(3, 2)], ids=str)
+def test_standing_in_for_like_layers_changes_no_prediction(monkeypatch, inputs, memory):
+    with torch.device("meta"):
+        model = build("gemma2", num_hidden_layers=9, head_dim=8, vocab_size=128, sliding_window=8)
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.layers[0].requires_grad_(False)
+    calls = [tiny.count_calls(layer.mlp) for layer in model.model.layers]
+    peaks = [plan_of(slim(model, memory=memory, example=inputs)).peak_bytes]
+    abridged_calls = sum(map(len, calls))
+    for layer in model.model.layers:
+        independence.forget(layer)
+    monkeypatch.setattr(forecast, "abridged", lambda _: contextlib.nullcontext())
+    peaks.append(plan_of(slim(model, memory=memory, example=inputs)).peak_bytes)
+    assert peaks[0] == peaks[1]
+    assert abridged_calls < sum(map(len, calls)) - abridged_calls
+
+
+def test_a_model_with_two_stacks(inputs):
+    sizes = {"d_ff": 256, "d_kv": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0}
+    config = tiny.config("t5", **sizes, num_hidden_layers=2, dropout_rate=0.0)
+    model, inputs = (
+        tiny.transformers.T5ForConditionalGeneration(config).train(),
+        tiny.padded((4, 64)),
+    )
+    budget = 0.75 * first_peak(slim(model), inputs)
+    assert first_peak(slim(model, budget=budget, example=inputs), inputs) <= budget
+
+
+def test_a_model_with_nothing_to_train_is_refused(inputs):
+    model = build(num_hidden_layers=1).requires_grad_(False)
+    with pytest.raises(ValueError, match="Add the adapters"):
+        slim(model, budget="1GiB", example=inputs["input_ids"])
+    assert tapeless.plan_of(model) is None

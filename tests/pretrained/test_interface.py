@@ -1,0 +1,288 @@
+"""All but training's memory stays as it was, and slim can be undone."""
+
+import copy
+import gc
+import inspect
+import pickle
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import tapeless
+from tapeless import Recompute, TapelessError, plan_of, slim, unslim
+from tapeless.pretrained.hub import enable_checkpointing
+
+import tiny
+from tiny import assert_like_untouched, causal, padded, train_step, transformers
+
+
+def attributes(model):
+    return [(name, sorted(vars(module)), module.training) for name, module in model.named_modules()]
+
+
+def test_keys_files_generation_and_evaluation_are_unchanged(tmp_path):
+    original, inputs = causal().eval(), padded()
+    model = slim(copy.deepcopy(original), memory=Recompute(2, 2))
+    assert not model.training
+    assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    assert torch.equal(model(**inputs).logits, original(**inputs).logits)
+    for mode in (True, False):
+        texts = [
+            m.train(mode).generate(inputs["input_ids"], max_new_tokens=5) for m in (model, original)
+        ]
+        assert torch.equal(*texts)
+    for name, each in (("slim", model), ("original", original)):
+        each.save_pretrained(tmp_path / name)
+    for file in (tmp_path / "original").iterdir():
+        assert (tmp_path / "slim" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_training_without_labels_or_with_keep_logits_gives_logits():
+    model, inputs = causal(), padded()
+    expected = model(**inputs).logits
+    assert_close(slim(model)(inputs["input_ids"], inputs["attention_mask"]).logits, expected)
+    assert_close(slim(model, keep_logits=True)(**inputs).logits, expected)
+
+
+def test_a_cache_that_is_asked_for_is_given():
+    with pytest.warns(UserWarning, match="given a key-value cache"):
+        _, output = assert_like_untouched(causal(), padded() | {"use_cache": True})
+    assert output.past_key_values.get_seq_length() == 9
+
+
+def test_a_tuple_for_an_output():
+    _, output = assert_like_untouched(causal(), padded() | {"return_dict": False})
+    assert output[1] is None
+
+
+def test_unslim_leaves_no_trace():
+    model = causal()
+    before, random_state = attributes(model), torch.get_rng_state()
+    assert slim(model) is model
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(each.grad is None for each in model.parameters())
+    assert unslim(unslim(model)) is model
+    assert (attributes(model), plan_of(model)) == (before, None)
+    assert train_step(model, padded())[0].logits is not None
+
+
+def test_a_model_that_a_short_input_would_change_is_left_alone():
+    model = causal("big_bird", is_decoder=False, attention_type="block_sparse")
+    assert slim(model).bert.attention_type == "block_sparse"
+
+
+def test_a_second_call_keeps_or_replaces_the_choice():
+    model = slim(causal(), memory=Recompute(4))
+    assert plan_of(slim(model)).memory == Recompute(4)
+    assert not plan_of(slim(model, keep_logits=True)).chunks_loss
+    assert plan_of(slim(model, keep_logits=False)).chunks_loss
+    calls = tiny.count_calls(model.model.layers[0].mlp)
+    train_step(model, padded())
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_that_is_on_as_well_adds_no_forward(first, reentrant):
+    model, inputs = causal("gpt2"), padded()
+    _, expected = train_step(copy.deepcopy(model), inputs)
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    for change in (lambda: enable({"use_reentrant": reentrant}), lambda: slim(model))[
+        :: 1 if first else -1
+    ]:
+        change()
+    calls = tiny.count_calls(model.transformer.h[0].mlp)
+    assert_close(train_step(model, inputs)[1], expected)
+    assert len(calls) == 2
+    assert unslim(model).transformer.h[0].gradient_checkpointing
+
+
+def test_a_checkpoint_around_a_layer_or_around_the_model():
+    def step(model, inputs):
+        layer = model.model.layers[1]
+        forward = layer.forward
+        layer.forward = lambda *a, **k: checkpoint(forward, *a, use_reentrant=False, **k)
+        loss = checkpoint(lambda: model(**inputs, use_cache=False).loss, use_reentrant=False)
+        return [loss], torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_like_untouched(causal(), step=step, memory=Recompute(2))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_slim_and_runs_its_own_weights(duplicate):
+    model = slim(causal(), memory=Recompute(2))
+    twin = duplicate(model)
+    output, gradients = train_step(twin, padded())
+    assert (output.logits, plan_of(twin).memory) == (None, Recompute(2))
+    assert len(gradients) == len(list(model.parameters()))
+    assert all(each.grad is None for each in model.parameters())
+    assert plan_of(unslim(twin)) is None is not plan_of(model)
+
+
+@pytest.mark.parametrize("slim_first", [True, False])
+def test_under_accelerate_s_mixed_precision_wrapper(slim_first):
+    accelerate = pytest.importorskip("accelerate")
+    model, inputs = slim(causal()) if slim_first else causal(), padded()
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        model = slim(accelerator.prepare(model), memory=Recompute(2))
+        twin = copy.deepcopy(model)
+        assert train_step(twin, inputs)[0].logits is None
+        assert all(each.grad is None for each in model.parameters())
+        assert train_step(unslim(twin), inputs)[0].logits is not None
+        model = slim(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+        assert (train_step(model, inputs)[0].logits, plan_of(model).memory) == (None, Recompute(2))
+    finally:
+        accelerator.state._reset_state(reset_partial_state=True)
+
+
+def test_a_model_and_its_step_are_freed_without_the_garbage_collector():
+    model = slim(causal(), memory=Recompute(2, 2))
+    gc.collect()
+    gc.disable()
+    try:
+        hidden = []
+        hook = model.model.norm.register_forward_hook(lambda m, a, y: hidden.append(weakref.ref(y)))
+        output, _ = train_step(model, padded())
+        hook.remove()
+        assert hidden[0]() is None, "the loss keeps the last hidden state after backward"
+        weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+        del model, output
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_backward_in_eval_mode_warns_that_nothing_was_saved():
+    model = slim(causal()).eval()
+    with warnings.catch_warnings(action="error"):
+        loss = model(**padded()).loss
+    with pytest.warns(UserWarning, match=r"Call model\.train\(\)"):
+        loss.backward()
+
+
+def test_compiled_for_training_and_for_inference():
+    def step(model, inputs):
+        return train_step(torch.compile(model, backend="eager"), inputs)
+
+    torch.compiler.reset()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        slimmed, output = assert_like_untouched(causal(num_hidden_layers=2), step=step)
+    assert output.logits is None
+    assert not [each for each in caught if "in chunks" in str(each.message)]
+    calls = tiny.count_calls(slimmed.model.layers[0].mlp)
+    step(slimmed, padded())
+    assert len(calls) == 2
+    del slimmed.model.layers[0].mlp.forward
+    tokens = padded()["input_ids"]
+    with torch.no_grad():
+        compiled = torch.compile(slimmed.eval(), backend="eager", fullgraph=True)
+        assert_close(compiled(tokens, use_cache=False).logits, slimmed(tokens).logits)
+
+
+def test_check_replays_its_layers():
+    result = tapeless.check(slim(causal("gpt2")), **padded())
+    assert (result.ok, result.replays) == (True, 4)
+    assert result.peak_bytes < result.stored_peak_bytes
+
+
+def test_data_parallel_is_refused():
+    with pytest.raises(TapelessError, match="Launch with torchrun"):
+        slim(causal())._replicate_for_data_parallel()
+
+
+def noisy():
+    model, noise = causal(), torch.Generator()
+    norm = model.model.layers[2].input_layernorm
+    norm.register_forward_hook(lambda m, a, y: y * torch.rand(1, generator=noise))
+    return model
+
+
+def needing_its_cache():
+    model = causal(use_cache=True)
+    model.model.register_forward_hook(
+        lambda m, a, y: y.__setitem__("last_hidden_state", y[0] * (1 if len(y) > 1 else 50))
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: nn.Linear(2, 2), "no stack of layers in this Linear"),
+        (lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), "tapeless.nn.Chain"),
+        (
+            lambda: tapeless.models.ReversibleTransformer(9, 8, 2, 4, 2),
+            "no memory strategy already",
+        ),
+        (lambda: causal().model.layers, "has no forward"),
+        (noisy, r"model\.layers\.2 \(LlamaDecoderLayer\) gave a different output"),
+        (needing_its_cache, "would change the output"),
+    ],
+)
+def test_a_model_that_is_not_understood_is_refused_and_left_unchanged(make, reason):
+    model = make()
+    before = attributes(model)
+    with pytest.raises(TapelessError, match=reason):
+        slim(model)
+    assert attributes(model) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"budget": "1GiB"}, ValueError, "needs an example"),
+        ({"budget": "plenty"}, ValueError, "positive size"),
+        ({"budget": 1, "example": "some text"}, TypeError, "Got a str"),
+        ({"budget": 1, "example": {"input_ids": [[1, 2]]}}, TypeError, "without tensors"),
+        ({"budget": 1, "example": torch.ones(1), "loss_chunk": 4}, ValueError, "either it or them"),
+        ({"memory": tapeless.Invert()}, TypeError, r"Recompute\(\) or"),
+        ({"loss_chunk": 0}, ValueError, "at least 1"),
+        ({"loss_chunk": 4, "keep_logits": True}, ValueError, "would do nothing"),
+        ({"keep_logits": 1}, TypeError, "True or False"),
+    ],
+)
+def test_bad_options(options, error, message):
+    model = causal(num_hidden_layers=1)
+    with pytest.raises(error, match=message):
+        slim(model, **options)
+    assert plan_of(model) is None
+
+
+@pytest.mark.parametrize("function", [slim, unslim, plan_of])
+def test_a_name_in_place_of_a_model(function):
+    with pytest.raises(TypeError, match="but got a str"):
+        function("gpt2")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_trainer_with_gradient_accumulation(tmp_path, lora):
+    pytest.importorskip("accelerate")
+    original = tiny.with_lora(causal()) if lora else causal()
+    columns = padded((12, 9)) | {"unused": torch.zeros(12)}
+    samples = [{name: column[row] for name, column in columns.items()} for row in range(12)]
+    outcomes = []
+    for model in (slim(copy.deepcopy(original), memory=Recompute(2, 2)), original):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=3,
+            num_train_epochs=1,
+            optim="sgd",
+            learning_rate=1.0,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        if lora:
+            enable_checkpointing(model)
+        trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+        loss = trainer.train().training_loss
+        outcomes.append([loss, model.state_dict(), trainer.predict(samples).predictions])
+    assert_close(*outcomes, rtol=1e-5, atol=1e-5)
