@@ -93,6 +93,13 @@ def test_standing_in_for_like_layers_changes_no_prediction(monkeypatch, inputs, 
     assert abridged_calls < sum(map(len, calls)) - abridged_calls
 
 
+def test_the_first_step_s_copy_of_a_large_buffer_is_predicted(inputs):
+    model = build(num_hidden_layers=1)
+    model.model.layers[0].register_buffer("mask", torch.ones(1024, 1024))
+    predicted = plan_of(slim(model, example=inputs)).peak_bytes
+    assert first_peak(model, inputs) == pytest.approx(predicted, rel=0.01)
+
+
 def test_a_model_with_two_stacks(inputs):
     sizes = {"d_ff": 256, "d_kv": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0}
     config = tiny.config("t5", **sizes, num_hidden_layers=2, dropout_rate=0.0)

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 from tapeless.measure.predict import peaks_by_stage
 from tapeless.pretrained.abridging import abridged
+from tapeless.pretrained.passes import Layer
+from tapeless.pretrained.patching import handler_of
 from tapeless.pretrained.rehearsal import training
 from tapeless.pretrained.structure import Structure, head_of, is_pretrained
 from tapeless.replay import independence
+from tapeless.replay.buffers import is_copied_unpredicted
 from tapeless.replay.call import tensors_of
+from tapeless.strategies import Store
 
 LAYERS, LOSS, OTHER = "layers", "loss", "other"
 
@@ -121,6 +125,14 @@ def _watch(
             tensor.register_hook(lambda _: begin(stage))
 
     def watch_layer(layer: nn.Module, use: StackUse) -> None:
+        copies: list[Tensor] = []
+
+        def before(*_: object) -> None:
+            begin(LAYERS)
+            # The first step must fit too, in which a replayed layer's buffers are watched by copy.
+            if isinstance(own := handler_of(layer), Layer) and own.setup.plan.memory != Store():
+                copies.extend(map(torch.empty_like, filter(is_copied_unpredicted, layer.buffers())))
+
         def after(_layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             inputs = [each for each in tensors_of((args, kwargs)) if each.is_floating_point()]
             outputs = [each for each in tensors_of(output) if each.requires_grad]
@@ -130,9 +142,10 @@ def _watch(
                 use.calls += 1
                 use.state_bytes, use.state_shape = inputs[0].nbytes, inputs[0].shape
                 in_backward(outputs[0], LAYERS)
+            copies.clear()
             begin(OTHER)
 
-        hooks.enter_context(layer.register_forward_pre_hook(lambda *_: begin(LAYERS)))
+        hooks.enter_context(layer.register_forward_pre_hook(before))
         hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
 
     def before_head(_head: nn.Module, args: Any) -> None:

@@ -65,6 +65,11 @@ class BufferSnapshot:
         return torch.equal(self.buffer, self.copy)
 
 
+def is_copied_unpredicted(buffer: Tensor) -> bool:
+    """Whether a first call holds a copy that a dry run does not make."""
+    return not (is_lazy(buffer) or _is_statistics(buffer))
+
+
 def _size(buffer: Tensor) -> int:
     return buffer.numel() * buffer.element_size()
 
