@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +65,48 @@ class TestKindsOfLayer:
         layers = [first, Lambda(layer), Lambda(layer), last]
         assert_like_sequential(layers, torch.randn(4, WIDTH).double(), memory)
 
+    def test_an_in_place_start_changes_the_caller_s_tensor(self, memory):
+        layers = [nn.Flatten(), nn.ReLU(inplace=True), nn.Dropout(), mlp()]
+        source = torch.randn(4, 1, WIDTH, dtype=torch.float64, requires_grad=True)
+        outcomes = []
+        for block in (Chain(layers, memory=memory).double(), nn.Sequential(*layers)):
+            torch.manual_seed(1)
+            y = block(x := source * 2)[:, None] + x
+            outcomes.append((y, torch.autograd.grad(y.square().sum(), source)))
+        assert_close(*outcomes)
+
+    def test_the_caller_sees_changes_to_its_containers(self, memory):
+        def add(linear, x):
+            x["skips"].append(x["y"])
+            x["y"] = linear(x["y"]).tanh()
+            return x
+
+        layers = [Lambda(lambda _, x: x), Lambda(add), Lambda(add), Lambda(lambda _, x: x["y"])]
+        x, outcomes = torch.randn(4, WIDTH, dtype=torch.float64, requires_grad=True), []
+        for model in (Chain(layers, memory=memory).double(), nn.Sequential(*layers)):
+            y = model(given := {"y": x, "skips": []})
+            outcomes.append((given, torch.autograd.grad((y + sum(given["skips"])).sum(), x)))
+        assert len(outcomes[0][0]["skips"]) == 2
+        assert_close(*outcomes)
+
+    def test_one_tensor_given_several_times(self, memory):
+        class Attend(nn.MultiheadAttention):
+            def forward(self, x, *, key, value):
+                query, other = x
+                y = super().forward(query, key, value)[0] + super().forward(query, other, other)[0]
+                return y, y
+
+        layers = [Attend(WIDTH, 2, batch_first=True) for _ in range(3)]
+        x = torch.randn(4, 3, WIDTH, dtype=torch.float64, requires_grad=True)
+        layers.append(Lambda(lambda _, x, **__: x[0]))
+        assert_like_sequential(layers, (x, x), memory, key=x, value=x)
+
+    def test_a_tensor_and_its_conjugate(self, memory):
+        split = Lambda(lambda linear, x: ((z := torch.complex(linear(x), x)), z.conj()))
+        join = Lambda(lambda linear, pair: linear((pair[0] * pair[1].exp()).imag))
+        slots = memory if isinstance(memory, Store) else Recompute(1)
+        assert_like_sequential([split, join], torch.randn(4, WIDTH).double(), slots)
+
     def test_a_chain_in_a_chain(self, memory):
         inner = [[stateful(), mlp(), mlp()] for _ in range(3)]
         plain = [nn.Sequential(*each) for each in inner]
@@ -82,16 +125,24 @@ def test_it_has_the_keys_and_the_indexing_of_sequential():
     for twin in (copy.deepcopy(chain), pickle.loads(pickle.dumps(chain))):
         assert torch.equal(one_step(twin, x), source(x))
     assert Chain([])(x) is x
+    for longer in (chain + source, chain * 2, 2 * chain):
+        assert (type(longer), len(longer), longer.memory) == (Chain, 6, Recompute(2))
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: Chain([mlp()], memory=Invert()), "needs the pairs of a ReversibleSequence"),
-        (lambda: Chain([mlp()], memory=Recompute), "but got <class"),
+        (lambda: Chain([mlp()], memory=Recompute), r"but got <class .*>\.$"),
         (lambda: Chain([torch.tanh]), "layer 0 is <built-in"),
         (lambda: Chain(nn.Tanh()), "list of modules, but got a Tanh"),
         (lambda: Chain([nn.Tanh()])([1.0]), r"layer 0 \(Tanh\) must be a tensor"),
+        (
+            lambda: Chain([Lambda(lambda f, x: (x, SimpleNamespace(y=f(x)))), nn.Identity()])(
+                torch.ones(WIDTH)
+            ),
+            "tensors inside a SimpleNamespace",
+        ),
         (lambda: Chain([nn.Tanh()])(torch.eye(2).to_sparse()), "sparse"),
     ],
 )

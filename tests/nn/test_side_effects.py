@@ -1,5 +1,8 @@
 """A replay sees what forward saw, and what it does happens only once."""
 
+import dataclasses
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -50,6 +53,46 @@ def test_lists_and_dicts_passed_by_keyword(like_plain):
         return losses
 
     like_plain(pairs_of(lambda: Lambda(sharing)), scenario)
+
+
+@dataclasses.dataclass(slots=True)
+class Context:
+    losses: list
+    last: object = None
+
+
+@pytest.mark.parametrize("kind", [Context, types.SimpleNamespace])
+def test_a_dataclass_or_namespace_passed_by_keyword(like_plain, kind):
+    def sharing(linear, x, context):
+        context.last = linear(x).tanh() + context.last
+        context.losses.append(context.last.square().mean())
+        return context.last
+
+    def scenario(model, x):
+        context = kind(losses=[], last=0)
+        (loss_of(model(x, (True, True), context=context)) + sum(context.losses)).backward()
+        return context.losses, context.last
+
+    like_plain(pairs_of(lambda: Lambda(sharing)), scenario)
+
+
+def test_an_argument_that_refers_to_itself(like_plain):
+    context = Context([2.0])
+    context.last = context
+    pairs = pairs_of(lambda: Lambda(lambda f, x, context=context: f(x) * context.last.losses[0]))
+    like_plain(pairs, lambda model, x: one_step(model, x, context=context))
+
+
+def test_one_tensor_as_both_key_and_value(like_plain):
+    class Attend(nn.MultiheadAttention):
+        def forward(self, x, key, value):
+            return super().forward(x[:, None], key, value)[0][:, 0]
+
+    def scenario(model, x):
+        memory = x[:, None, :WIDTH].repeat(1, 2, 1)
+        return one_step(model, x, key=memory, value=memory, arg_route=(True, True))
+
+    like_plain(pairs_of(lambda: Attend(WIDTH, 2, batch_first=True)), scenario)
 
 
 def test_gradient_hooks_that_a_branch_registers(like_plain):

@@ -89,7 +89,15 @@ REFUSED = {
         "random",
     ),
     "a hook": (hooked, "has a hook"),
-    "the batch merged": (lambda: nn.Flatten(0, 1), "dimension 0 is not the batch"),
+    "a table of zeros by place": (
+        lambda: zero_initialised(lambda f, x: x + f.weight[: len(x), None]),
+        "place in the batch",
+    ),
+    "a faint signal by place": (
+        lambda: Lambda(lambda f, x: f(x) + 1e-8 * torch.arange(len(x))[:, None, None]),
+        "place in the batch",
+    ),
+    "the batch merged": (lambda: mlp(nn.Flatten(0, 1)), "dimension 0 is not the batch"),
 }
 
 
@@ -109,6 +117,11 @@ ACCEPTED = {
     "a mask from the positions": lambda: Lambda(
         lambda f, x: f(x) * (torch.arange(3.0) > 0)[:, None]
     ),
+    "a token put before each sample": lambda: Lambda(
+        lambda f, x: torch.cat([f.bias.expand(len(x), 1, -1).tanh(), f(x)], 1)
+    ),
+    "an initial state": lambda: Lambda(lambda f, x: x + f(torch.zeros(len(x), 1, WIDTH).double())),
+    "a view": lambda: nn.Flatten(0, 1),
     "group norm": lambda: nn.GroupNorm(3, 3),
 }
 
@@ -159,6 +172,52 @@ def test_an_argument_that_only_seems_to_have_a_batch(use, other):
     layer = Lambda(lambda linear, x, other: use(linear(x), other))
     with pytest.warns(UserWarning, match="whole batch"):
         assert_like_sequential([layer], batch(3), TILED, other=other)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x * (n / n.max())[:, None, None],
+        lambda x, n: x * (n / n.float().amax(-1))[:, None, None],
+        lambda x, n: x * n.sort(descending=True).values[0],
+        lambda x, n: x[:, : n.max()],
+        lambda x, n: x.tanh() if (n > 2).any() else x,
+    ],
+)
+def test_statistics_of_integers_that_the_first_samples_do_not_set(use):
+    layer = Lambda(lambda linear, x, n: use(linear(x), n))
+    with pytest.warns(UserWarning, match="interact.*whole batch"):
+        assert_like_sequential([layer], batch(), TILED, n=torch.tensor([1, 1, 1, 3]))
+
+
+def test_an_embedding_that_scales_by_frequency():
+    layers = [nn.Embedding(3, WIDTH, scale_grad_by_freq=True), mlp()]
+    with pytest.warns(UserWarning, match="counts its tokens"):
+        assert_like_sequential(layers, torch.randint(3, (4, 5)), TILED)
+
+
+def test_a_layer_that_passes_on_the_input_of_only_some_tiles():
+    layer = Lambda(lambda linear, x, skip: x if skip.tolist()[0] else linear(x))
+    first = Lambda(lambda linear, x, skip: linear(x))
+    skip = torch.tensor([False, False, True, True])
+    chain, x = Chain([first, layer, first], memory=Recompute(1, 2)).double(), batch()
+    # The trial's flipped flag would give the layer away, so it is tried on another.
+    layer.function, function = first.function, layer.function
+    chain(x, skip=skip)
+    layer.function = function
+    hidden = first.linear(x)
+    expected = first.linear(torch.cat([layer.linear(hidden[:2]), hidden[2:]]))
+    outcomes = [
+        (y, torch.autograd.grad(y.square().sum(), list(chain.parameters())))
+        for y in (chain(x, skip=skip), expected)
+    ]
+    torch.testing.assert_close(*outcomes)
+
+
+def test_tiles_whose_outputs_differ_in_shape_are_refused():
+    layer = Lambda(lambda linear, x: linear(x)[:, : 2 + (len(x) > 2)])
+    with pytest.raises(ReplayError, match=r"different shapes for different tiles.*tiles=1"):
+        Chain([layer], memory=TILED).double()(batch(5))
 
 
 def test_a_change_of_mode_or_option_is_tried_afresh():

@@ -50,6 +50,22 @@ def test_training_without_labels_or_with_keep_logits_gives_logits():
     assert_close(slim(model, keep_logits=True)(**inputs).logits, expected)
 
 
+def test_it_can_be_exported():
+    model, tokens = slim(causal(use_cache=False)).eval(), padded()["input_ids"]
+    assert_close(
+        torch.export.export(model, (tokens,)).module()(tokens).logits, model(tokens).logits
+    )
+
+
+def test_several_gradients_at_once():
+    def step(model, inputs):
+        loss, factors = model(**inputs).loss, torch.tensor([1.0, -2.0])
+        weights = [model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight]
+        return [loss], torch.autograd.grad(loss, weights, factors, is_grads_batched=True)
+
+    assert_like_untouched(causal(), step=step)
+
+
 def test_a_cache_that_is_asked_for_is_given():
     with pytest.warns(UserWarning, match="given a key-value cache"):
         _, output = assert_like_untouched(causal(), padded() | {"use_cache": True})

@@ -1,19 +1,20 @@
 """Any list of layers, recomputed in backward."""
 
-import functools
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch import nn
 
 from tapeless.eager import never_compiled
+from tapeless.replay.call import storages
 from tapeless.replay.recorder import Recorder
 from tapeless.replay.step import Step
 from tapeless.replay.strategies import recomputes
-from tapeless.strategies import Recompute, Store, Strategy
+from tapeless.replay.structured import StructuredCall, starts_in_place
+from tapeless.strategies import Invert, Recompute, Store, Strategy
 
 
 class Chain(nn.Sequential):
@@ -58,49 +59,33 @@ class Chain(nn.Sequential):
             vars(item)["memory"] = self.memory
         return item
 
+    def __add__(self, other: nn.Sequential) -> "Chain":
+        return Chain(list(super().__add__(other)), memory=self.memory)
+
+    def __mul__(self, other: int) -> "Chain":
+        return Chain(list(super().__mul__(other)), memory=self.memory)
+
     def extra_repr(self) -> str:
         return f"memory={self.memory}"
 
     @never_compiled
     def _record(self, memory: Recompute, x: Any, kwargs: Mapping[str, Any]) -> Any:
         recorder = Recorder(memory)
+        given = weakref.WeakSet(storages(x))
         for index, (key, layer) in enumerate(self._modules.items()):
             assert layer is not None
+            if starts_in_place(layer) and any(each in given for each in storages(x)):
+                # The caller's tensor is to change, as under Sequential, so nothing can replay this.
+                x = layer(x, **kwargs)
+                continue
             name = f"layer {key} ({type(layer).__name__})"
-            values, structure = tree_flatten(x)
-            state = [each for each in values if isinstance(each, Tensor)]
-            if not state:
-                raise TypeError(
-                    f"The input of {name} must be a tensor, or a tuple, list or dict with tensors "
-                    f"in it, but got a {type(x).__name__}."
-                )
-            others = [Tensor if isinstance(each, Tensor) else each for each in values]
-            step = Step(
-                name, layer, layer, functools.partial(_call, layer, others, structure), kwargs
-            )
-            del values
-            x = recorder.run(step, state, remaining=len(self) - index)
+            call = StructuredCall(name, layer, x)
+            step = Step(name, layer, layer, call, kwargs)
+            try:
+                x = recorder.run(step, call.state, remaining=len(self) - index)
+            finally:
+                call.release()
         return x
-
-
-def _call(
-    layer: nn.Module,
-    others: list[Any],
-    structure: TreeSpec,
-    state: Sequence[Tensor],
-    kwargs: Mapping[str, Any],
-) -> Any:
-    """``others`` are the input's leaves, with the class ``Tensor`` in each tensor's place."""
-    supply = iter([each.clone() for each in state] if _starts_in_place(layer) else state)
-    values = [next(supply) if each is Tensor else each for each in others]
-    return layer(tree_unflatten(values, structure), **kwargs)
-
-
-def _starts_in_place(layer: nn.Module) -> bool:
-    """As ``ReLU(inplace=True)`` does, which would overwrite the input that a replay needs."""
-    if isinstance(layer, nn.Sequential) and len(layer):
-        return _starts_in_place(layer[0])
-    return getattr(layer, "inplace", False) is True
 
 
 def _by_name(layers: object) -> "OrderedDict[str, nn.Module]":
@@ -122,7 +107,8 @@ def _by_name(layers: object) -> "OrderedDict[str, nn.Module]":
 
 def _require_supported(memory: object) -> None:
     if not isinstance(memory, Recompute | Store):
+        hint = " Invert() needs the pairs of a ReversibleSequence." * isinstance(memory, Invert)
         raise TypeError(
             f"A Chain's memory must be tapeless.Recompute() or tapeless.Store(), but got "
-            f"{memory!r}. Invert() needs the pairs of a ReversibleSequence."
+            f"{memory!r}.{hint}"
         )

@@ -164,6 +164,12 @@ class _Reduction:
         return list(zip(*(each.split(self._size) for each in (*rows, *self._target)), strict=True))
 
 
+def _is_batched(tensor: Tensor) -> bool:
+    """As under ``is_grads_batched``, where it stands for several."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
 class _Total(torch.autograd.Function):
     """A sum's gradient is known but for a factor, so forward takes it while it has the logits."""
 
@@ -188,7 +194,7 @@ class _Total(torch.autograd.Function):
             total = ctx.job.by_row(inputs[: ctx.count], inputs[ctx.count :]).sum()
             wanted = [each for each in inputs if each.requires_grad]
             scaled = iter(torch.autograd.grad(total, wanted, factor, create_graph=True))
-        elif torch._C._autograd._get_current_graph_task_keep_graph():
+        elif torch._C._autograd._get_current_graph_task_keep_graph() or _is_batched(factor):
             scaled = (each * factor.to(each.device) for each in gradients)
         else:
             scaled = (each.mul_(factor.to(each.device)) for each in gradients)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapeless.replay.ambient import Settings
-from tapeless.replay.arguments import leaves, map_leaves
+from tapeless.replay.containers import leaves, map_leaves
 
 Compute = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 

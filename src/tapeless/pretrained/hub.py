@@ -65,4 +65,6 @@ def enable_checkpointing(model: Any) -> None:
 
 
 def first_line(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"{error} is unknown."
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".:") + "."

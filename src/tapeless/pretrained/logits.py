@@ -21,7 +21,7 @@ from tapeless.errors import TapelessError
 from tapeless.pretrained import chunks, formulas
 from tapeless.pretrained.formulas import Formula
 from tapeless.replay.ambient import Settings
-from tapeless.replay.arguments import leaves, map_leaves
+from tapeless.replay.containers import leaves, map_leaves
 from tapeless.replay.step import version_of
 from tapeless.wrappers import distributed_types
 

@@ -70,6 +70,11 @@ class Patch:
         return type(self._owner()).forward.__get__(self._owner())
 
     @property
+    def __code__(self) -> Any:
+        """``torch.export`` asks for it."""
+        return self.__wrapped__.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """Trainer and ``generate`` choose a model's arguments by it."""
         return inspect.signature(self.__wrapped__)

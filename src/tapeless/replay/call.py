@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tapeless.backends import selection
+from tapeless.errors import ReplayError
 from tapeless.ops import stream
 from tapeless.replay import tiles
 from tapeless.replay.ambient import Settings
@@ -30,6 +31,10 @@ def tensors_of(output: object) -> list[Tensor]:
     return [each for each in tree_leaves(output) if isinstance(each, Tensor)]
 
 
+def storages(value: object) -> list[torch.UntypedStorage]:
+    return [each.untyped_storage() for each in tensors_of(value) if each.layout == torch.strided]
+
+
 class Call:
     def __init__(
         self, name: str, tiling: Tiling | None, watch: Callable[[Step], Step] | None
@@ -39,8 +44,8 @@ class Call:
         self._tiling = tiling
         self._records: list[Record] = []
         self._digests: list[list[tuple[torch.Size, int]]] = []
-        # By output: the index of the state's tensor that it merely passes on.
-        self._passed_on: dict[int, int] = {}
+        # For each tile, by output: the index of the state's tensor that it merely passes on.
+        self._passed_on: list[dict[int, int]] = []
         self._layouts: list[Layout] = []
 
     def run(
@@ -61,9 +66,11 @@ class Call:
             pieces.append(tensors := tensors_of(output))
             require_plain(self.name, tensors)
             places = {id(each): place for place, each in enumerate(own)}
-            self._passed_on = {i: places[id(t)] for i, t in enumerate(tensors) if id(t) in places}
+            self._passed_on.append(
+                {i: places[id(t)] for i, t in enumerate(tensors) if id(t) in places}
+            )
             self._records.append(record)
-            self._digests.append(self._digest(tensors))
+            self._digests.append(self._digest(tensors, tile))
             for tensor in tensors:
                 rebuild_on_arrival(tensor, first_node, rebuild, index, tile)
         joined = self._join(pieces, state)
@@ -83,8 +90,9 @@ class Call:
 
     def allocate(self, state: Sequence[Tensor]) -> list[Tensor]:
         """What ``advance`` would return, without values."""
+        passed_on = self._passed_on_by_all()
         return [
-            state[self._passed_on[index]] if index in self._passed_on else layout.empty()
+            state[passed_on[index]] if index in passed_on else layout.empty()
             for index, layout in enumerate(self._layouts)
         ]
 
@@ -105,25 +113,36 @@ class Call:
 
         def verify(output: object) -> list[Tensor]:
             tensors = tensors_of(output)
-            if self._digest(tensors) != self._digests[tile]:
+            if self._digest(tensors, tile) != self._digests[tile]:
                 raise record.mismatch("gave a different output")
             return [each.detach() for each in tensors]
 
         return record.replay(state, verify, fill=fill)
 
-    def _digest(self, tensors: Sequence[Tensor]) -> list[tuple[torch.Size, int]]:
+    def _digest(self, tensors: Sequence[Tensor], tile: int) -> list[tuple[torch.Size, int]]:
+        passed_on = self._passed_on[tile]
         return [
-            (each.shape, 0 if index in self._passed_on else stream.digest(each, _backend_for(each)))
+            (each.shape, 0 if index in passed_on else stream.digest(each, _backend_for(each)))
             for index, each in enumerate(tensors)
         ]
+
+    def _passed_on_by_all(self) -> dict[int, int]:
+        first, *others = self._passed_on
+        return {i: place for i, place in first.items() if all(o.get(i) == place for o in others)}
 
     def _join(self, pieces: list[list[Tensor]], state: Sequence[Tensor]) -> list[Tensor]:
         if self._tiling is None:
             return pieces[0]
-        joined = []
+        shapes = {tuple(each.shape[1:] for each in piece) for piece in pieces}
+        if len(shapes) > 1 or len(pieces[0]) != len(self._tiling.shared):
+            raise ReplayError(
+                f"{self.name} gave outputs of different shapes for different tiles, so its samples "
+                "interact. Pass tiles=1."
+            )
+        joined, passed_on = [], self._passed_on_by_all()
         for index, (shared, *parts) in enumerate(zip(self._tiling.shared, *pieces, strict=True)):
-            if index in self._passed_on:
-                joined.append(state[self._passed_on[index]])
+            if index in passed_on:
+                joined.append(state[passed_on[index]])
             else:
                 joined.append(parts[0] if shared else torch.cat(parts))
         return joined

@@ -16,10 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tapeless.ops.stream import has_values
 from tapeless.replay import tiles, trial
-from tapeless.replay.arguments import leaves, map_leaves
-from tapeless.replay.call import tensors_of
+from tapeless.replay.call import storages, tensors_of
+from tapeless.replay.containers import contents, map_contents
+from tapeless.replay.operators import Made, Refusal, require_same_rows
 from tapeless.replay.step import Step
-from tapeless.replay.trial import Refusal
 from tapeless.wrappers import distributed_types
 
 _INTERACT = "lets its samples interact"
@@ -30,7 +30,8 @@ _VERDICTS_PER_MODULE = 16
 
 class Verdict(NamedTuple):
     refusal: str | None
-    shared: Sequence[bool] = ()
+    shared: Sequence[bool] | None = None
+    """For each output tensor, whether all samples share it. None if the step is to run whole."""
 
 
 _verdicts = WeakIdKeyDictionary()
@@ -48,6 +49,8 @@ def judge(step: Step, state: Sequence[Tensor]) -> Verdict:
     if verdict is None:
         try:
             verdict = Verdict(None, _try(step, state))
+        except _OnlyViews:
+            return Verdict(None)
         except _Undecided as refusal:
             return Verdict(str(refusal))
         except Refusal as refusal:
@@ -66,6 +69,10 @@ def forget(module: nn.Module, *, keep_real: bool = False) -> None:
 
 class _Undecided(Refusal):
     """For this call alone."""
+
+
+class _OnlyViews(Refusal):
+    """Tiles would save nothing, and joining them would turn a view into a copy."""
 
 
 def _obstacle(called: list[nn.Module]) -> str | None:
@@ -99,7 +106,7 @@ def _situation(modules: list[nn.Module], step: Step, state: Sequence[Tensor]) ->
     arguments = [
         (name, found)
         for name, value in step.kwargs.items()
-        for found in map(kind, leaves(value))
+        for found in map(kind, contents(value))
         if found is not None
     ]
     return (*map(type, modules), *options, *map(kind, state), *arguments)
@@ -117,19 +124,23 @@ def _try(step: Step, state: Sequence[Tensor]) -> list[bool]:
             part = part if spoiled is None else _spoil(part, spoiled)
             return part.requires_grad_(value.requires_grad)
 
-        inputs: tiles.Inputs = map_leaves((tuple(state), dict(step.kwargs)), take)
+        inputs: tiles.Inputs = map_contents((tuple(state), dict(step.kwargs)), take)
         return inputs
 
     custom_backwards: list[bool] = []
 
-    def outputs(_state: Sequence[Tensor], output: object) -> list[Tensor]:
+    def outputs(own: Sequence[Tensor], output: object) -> list[Tensor]:
+        if set(storages(output)) <= set(storages(own)):
+            raise _OnlyViews
         if not all(isinstance(each, Tensor | None) for each in tree_leaves(output)):
             raise Refusal("returns something other than tensors")
         custom_backwards.append(_has_custom_backward(tensors_of(output)))
         return tensors_of(output)
 
-    pair, first = (trial.run(step, rows(0, stop), outputs) for stop in (2, 1))
+    made: dict[int, Made] = {2: {}, 1: {}}
+    pair, first = (trial.run(step, rows(0, stop), outputs, made=made[stop]) for stop in made)
     shared = [_is_shared(both, one) for both, one in zip(pair, _as_many(first, pair), strict=True)]
+    require_same_rows(made[2], made[1])
     if not has_values(state[0]):
         return shared
     if any(each.isnan().any() for each in pair):

@@ -34,6 +34,10 @@ class Record:
         """The first call. Autograd calls ``rebuild`` when it needs a tensor that was saved."""
         x = state[0]
         self._requires_grad = [each.requires_grad for each in state]
+        # A tensor that is given twice must be one object in a replay too.
+        identities = list(map(id, state))
+        self._first_places = list(map(identities.index, identities))
+        self._as_arguments = list(map(self._arguments.stand_in_for, state))
         arguments = self._arguments.tensors()
         devices = {*self._modules.devices(), *(each.device for each in (*state, *arguments))}
         self._random_state = RandomState(devices if has_values(x) else ())
@@ -92,9 +96,14 @@ class Record:
 
     def _run_again(self, capture: saved.Capture, state: Sequence[Tensor]) -> Any:
         call = self._step.with_arguments(self._arguments.for_replay())
-        pairs = zip(state, self._requires_grad, strict=True)
+        inputs = [
+            x.detach().requires_grad_(is_needed) if argument is None else argument
+            for x, is_needed, argument in zip(
+                state, self._requires_grad, self._as_arguments, strict=True
+            )
+        ]
         try:
-            return capture.run(call, [x.detach().requires_grad_(needed) for x, needed in pairs])
+            return capture.run(call, [inputs[place] for place in self._first_places])
         except (ReplayError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

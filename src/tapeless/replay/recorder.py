@@ -15,6 +15,7 @@ from tapeless.replay.ambient import RandomState
 from tapeless.replay.call import Call, Tiling, require_plain, tensors_of
 from tapeless.replay.checkpoints import Checkpoints
 from tapeless.replay.fragmentation import HeapWatch
+from tapeless.replay.operators import Refusal
 from tapeless.replay.parking import Layout
 from tapeless.replay.step import Step, version_of
 from tapeless.strategies import Recompute
@@ -60,13 +61,16 @@ class Recorder:
             sources = [self._outputs.index(_Contents.of(each)) for each in state]
         random_state = RandomState([state[0].device]) if tiling and has_values(state[0]) else None
         watch = self._memory.watch if isinstance(self._memory, Watched) else None
-        output = self._tape.record(Call(step.name, tiling, watch), step, state, sources)
-        if random_state is not None and random_state.has_advanced():
+        try:
+            output = self._tape.record(Call(step.name, tiling, watch), step, state, sources)
+            if random_state is not None and random_state.has_advanced():
+                raise Refusal("drew random numbers")
+        except Refusal as late:
             independence.forget(step.module)
             raise ReplayError(
-                f"{step.name} drew random numbers in tiles, though it drew none when it was tried, "
-                "and tiles would change them. Pass tiles=1."
-            )
+                f"{step.name} {late} in tiles, which changes its results, though it did not when "
+                "it was tried. Pass tiles=1."
+            ) from None
         tensors = tensors_of(output)
         self._outputs = list(map(_Contents.of, tensors))
         # Frozen layers at the bottom need no slot and no replay.
@@ -81,7 +85,7 @@ class Recorder:
         if self._memory.tiles == 1 or (batch := tiles.batch_size(state)) < 2:
             return None, None
         verdict = independence.judge(step, state)
-        if verdict.refusal is not None:
+        if verdict.shared is None:
             return None, verdict.refusal
         return Tiling(tiles.sizes_for(batch, self._memory.tiles), verdict.shared), None
 
@@ -93,8 +97,10 @@ class _Contents(NamedTuple):
     offset: int
     layout: Layout
     version: int
+    flags: tuple[bool, bool]
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Contents":
         storage = weakref.ref(tensor.untyped_storage())
-        return cls(storage, int(tensor.storage_offset()), Layout.of(tensor), version_of(tensor))
+        offset, flags = int(tensor.storage_offset()), (tensor.is_conj(), tensor.is_neg())
+        return cls(storage, offset, Layout.of(tensor), version_of(tensor), flags)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tapeless.replay.arguments import map_leaves
+from tapeless.replay.containers import map_contents
 
 Inputs = tuple[Sequence[Tensor], Mapping[str, Any]]
 """A state and keyword arguments."""
@@ -40,7 +40,7 @@ def cut(state: Sequence[Tensor], kwargs: Mapping[str, Any], sizes: list[int]) ->
                 pieces[id(value)] = value.split(sizes)
             return pieces[id(value)][index]
 
-        inputs: Inputs = map_leaves((tuple(state), dict(kwargs)), piece)
+        inputs: Inputs = map_contents((tuple(state), dict(kwargs)), piece)
         return inputs
 
     return [tile(index) for index in range(len(sizes))]
