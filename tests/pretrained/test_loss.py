@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import tapeless
 from tapeless.measure.allocations import peak_bytes
+from tapeless.pretrained import fused
 from tapeless.pretrained.logits import run_deferred
 
 V = 11
@@ -146,6 +147,12 @@ def test_what_cannot_be_put_off_is_refused():
 def test_any_chunk_and_any_share_of_ignored_labels(chunk, share, case, bias):
     targets = torch.randint(V, (3, 6)).masked_fill(torch.rand(3, 6) < share, -100)
     assert compare(CHUNKED[case], chunk=chunk, targets=targets, bias=bias) == []
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_vocabulary_of_several_blocks_and_a_remainder(bias, monkeypatch):
+    monkeypatch.setattr(fused, "_WORDS_PER_BLOCK", 4)
+    assert compare(CHUNKED["plain"], bias=bias) == []
 
 
 @pytest.mark.parametrize("case", ["plain", "a learned bias and scale"])

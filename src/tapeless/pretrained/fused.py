@@ -7,8 +7,12 @@ untouched model's. This takes autograd's own steps in their order, and so shares
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from tapeless.ops.stream import has_values
+
+# For few rows, a CPU multiplies faster by a block of the head that stays in its cache.
+_FEW_ROWS, _WORDS_PER_BLOCK = 256, 1024
 
 
 @torch.no_grad()
@@ -26,13 +30,15 @@ def total(
     counts = (target != ignore_index).unsqueeze(1)
     picks = target.unsqueeze(1).where(counts, 0)
     losses = hidden.new_empty(len(hidden), 1, dtype=dtype)
+    # One for all chunks, as fresh pages are slow to touch.
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
 
     def take(rows: slice) -> None:
-        logits = F.linear(hidden[rows], weight, *bias).to(dtype)
+        logits = _linear(hidden[rows], weight, *bias, buffer=buffer).to(dtype)
         torch.log_softmax(logits, -1, out=logits)
         losses[rows] = -logits.gather(1, picks[rows])
         logits.exp_().scatter_add_(1, picks[rows], logits.new_full(picks[rows].shape, -1))
-        slopes = logits.to(hidden.dtype)
+        slopes = logits if dtype == hidden.dtype else buffer[: len(logits)].copy_(logits)
         if of_hidden is not None:
             of_hidden[rows] = (slopes @ weight).mul_(counts[rows])
         if of_weight is not None and of_weight.dtype == slopes.dtype:
@@ -48,6 +54,19 @@ def total(
     pairs = zip((of_hidden, of_weight, of_bias), inputs, strict=False)
     gradients = [gradient.to(like.dtype) for gradient, like in pairs if gradient is not None]
     return losses.where(counts, 0).sum(), gradients
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, buffer: Tensor) -> Tensor:
+    out = buffer[: len(x)]
+    is_blocked = x.is_cpu and has_values(x) and len(x) <= _FEW_ROWS and x.itemsize >= 4
+    block = _WORDS_PER_BLOCK if is_blocked else len(weight)
+    for start in range(0, len(weight), block):
+        words = slice(start, start + block)
+        if bias is None:
+            torch.mm(x, weight[words].T, out=out[:, words])
+        else:
+            torch.addmm(bias[words], x, weight[words].T, out=out[:, words])
+    return out
 
 
 def accumulator(like: Tensor) -> Tensor:
