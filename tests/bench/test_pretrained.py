@@ -17,7 +17,8 @@ def test_every_contender_has_the_same_gradients(tmp_path, monkeypatch, capsys):
     workload = fine_tuning.Workload("tiny", str(tmp_path), 8, (2, 128), "0.7MiB")
     monkeypatch.setattr(fine_tuning, "WORKLOADS", {"lora": workload})
     monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
-    assert main(["bench", "pretrained", "--json", str(tmp_path / "a.json")]) == 0
+    outputs = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "plots")]
+    assert main(["bench", "pretrained", *outputs]) == 0
     rows = {
         row["contender"]: row["metrics"]
         for row in json.loads((tmp_path / "a.json").read_text())["rows"]
@@ -25,4 +26,6 @@ def test_every_contender_has_the_same_gradients(tmp_path, monkeypatch, capsys):
     assert all(metrics["gradient_error"] < 1e-5 for metrics in rows.values())
     assert rows["tapeless"]["peak_bytes"] < rows["checkpointing"]["peak_bytes"] / 5
     assert rows["tapeless, 0.7MiB"]["peak_bytes"] < 0.7 * 2**20
-    assert "time over" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "time over" in printed
+    assert "tables alone" in printed

@@ -92,6 +92,8 @@ def _measure(
         console.print(f"Running on {target.device}.")
     with building_on(target.device):
         sections = _sections(options)
+    if options.plot and not any(section.plots for section in sections):
+        console.print(f"These sections have tables alone, so {options.plot} gets no plot.")
     for section in sections:
         first = len(rows)
         for case in section.cases:

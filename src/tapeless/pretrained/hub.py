@@ -1,6 +1,7 @@
 """What the commands need of transformers and PEFT, which are imported only here."""
 
 import importlib
+import warnings
 from typing import Any
 
 import torch
@@ -55,7 +56,10 @@ def with_lora(model: Any, rank: int) -> Any:
     peft = require("peft")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     targets = usual.get(model.config.model_type, "all-linear")
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
+    with warnings.catch_warnings():
+        # PEFT corrects this setting itself for layers with transposed weights, such as GPT-2's.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
 
 
 def enable_checkpointing(model: Any) -> None:
