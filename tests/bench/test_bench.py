@@ -61,6 +61,7 @@ def test_a_failing_row_shows_its_error_and_the_run_goes_on(tmp_path, monkeypatch
         assert part in shown
 
 
+@pytest.mark.slow
 def test_the_reversible_part_at_toy_sizes(tmp_path, monkeypatch):
     for name, value in {"WIDTH": 8, "BATCH": 1, "TOKENS": 4}.items():
         monkeypatch.setattr(transformer, name, value)

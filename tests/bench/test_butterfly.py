@@ -3,6 +3,7 @@
 import functools
 import json
 
+import pytest
 import torch
 
 from tapeless import heap
@@ -13,6 +14,7 @@ from tapeless.cli import main
 from tapeless.measure import timing
 
 
+@pytest.mark.slow
 def test_every_form_agrees_and_is_measured(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))

@@ -35,6 +35,7 @@ def bench(tmp_path, *options):
     return status, json.loads((tmp_path / "a.json").read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_every_row_is_measured(tmp_path):
     status, rows = bench(tmp_path, "--plot", str(tmp_path))
     assert [row["note"] for row in rows if row["status"] != "ok"] == []

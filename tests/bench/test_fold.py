@@ -23,6 +23,7 @@ def toy_sizes(monkeypatch):
     monkeypatch.setattr(accuracy, "STEPS", {"standard": (8,), "Gaussian": (8,), "triangles": (15,)})
 
 
+@pytest.mark.slow
 def test_every_form_agrees_and_is_measured(tmp_path):
     assert (
         main(

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 from tapeless import heap
 from tapeless.bench.measure import accuracy, costs, workloads
 from tapeless.cli import main
 
 
+@pytest.mark.slow
 def test_the_errors_and_a_large_prediction_are_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(heap, "keep_free_pages", lambda: None)
     monkeypatch.setattr(accuracy, "QUICK", {"reversible": workloads.QUICK["reversible"]})

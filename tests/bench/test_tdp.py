@@ -14,6 +14,7 @@ from tapeless.bench.tdp import layers, operator
 from tapeless.cli import main
 
 
+@pytest.mark.slow
 def test_every_form_agrees_and_is_measured(tmp_path, monkeypatch, capsys):
     for name in ("keep_free_pages", "has_huge_pages", "map_large_blocks"):
         monkeypatch.setattr(heap, name, lambda **_: False)

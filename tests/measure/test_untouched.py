@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import queue
 import random
@@ -164,6 +165,7 @@ class Caching(nn.Module):
 
 
 def test_a_modules_caches_are_left_fit_for_a_real_step():
+    gc.unfreeze()  # The collector is what finds the caches.
     model, x = Caching(), torch.zeros(4)
     tapeless.predict(lambda: model(x))
     assert_same(model(x), 2 + torch.linspace(0, 1, 4))

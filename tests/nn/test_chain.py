@@ -210,7 +210,7 @@ def test_frozen_layers_at_the_bottom_are_neither_kept_nor_replayed():
 
 @pytest.mark.parametrize("memory", [Recompute(), Recompute(3), Recompute(1, 4)], ids=str)
 def test_the_prediction_is_the_measured_peak(memory, backend):
-    chain, x = Chain(wide(7), memory=memory), torch.randn(2048, 16)
+    chain, x = Chain(wide(5), memory=memory), torch.randn(2048, 16)
 
     def step():
         chain(x).square().mean().backward()

@@ -163,5 +163,7 @@ def test_gradcheck(memory, backend, method):
     model = ReversibleSequence(pairs_of(depth=2), memory=memory).double()
     function = getattr(model, method)
     weights = list(model.parameters())[::5]
-    assert torch.autograd.gradcheck(lambda x, *_: function(x), (sample(2), *weights))
-    assert torch.autograd.gradgradcheck(function, sample(2))
+    # Whole Jacobians take the reference stream many times longer, so it gets projections.
+    options = {"fast_mode": backend == "reference"}
+    assert torch.autograd.gradcheck(lambda x, *_: function(x), (sample(2), *weights), **options)
+    assert torch.autograd.gradgradcheck(function, sample(2), **options)

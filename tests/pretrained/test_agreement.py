@@ -157,7 +157,7 @@ def test_other_models_get_the_recomputation(kind):
         slimmed, output = assert_like_untouched(model.train(), inputs, memory=Recompute(2, 2))
     assert output.logits is not None
     saved = [
-        tapeless.predict(lambda m=m: m(**inputs).loss.backward()).saved_tensors
+        tapeless.profile(lambda m=m: m(**inputs).loss.backward()).saved_tensors
         for m in (model, slimmed)
     ]
     assert saved[1] < saved[0] / 3

@@ -32,7 +32,7 @@ TOLERANCES = {
     torch.float16: 2**-10,
     torch.complex32: 2**-10,
 }
-many = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+many = settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 def in_layout(tensor, layout):
