@@ -63,6 +63,7 @@ def test_the_picture_of_folds(tmp_path, monkeypatch):
     assert (tmp_path / "folds.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_every_cell_is_trained_on_the_digits(monkeypatch, capsys):
     pytest.importorskip("sklearn")
     run(monkeypatch, "folds_on_digits.py", "--steps", 60, "--seeds", 1)
@@ -76,6 +77,7 @@ def run_flow_matching(monkeypatch, *flags):
     run(monkeypatch, "flow_matching_digits.py", *flags)
 
 
+@pytest.mark.slow
 def test_flow_matching_learns_and_draws(tmp_path, monkeypatch, capsys):
     run_flow_matching(monkeypatch, "--steps", 80, "--depth", 1, "--out", tmp_path / "digits.png")
     _, first, _, last, *_ = capsys.readouterr().out.split()

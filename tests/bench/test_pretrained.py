@@ -11,6 +11,7 @@ from tapeless.cli import main
 import tiny
 
 
+@pytest.mark.slow
 def test_every_contender_has_the_same_gradients(tmp_path, monkeypatch, capsys):
     pytest.importorskip("peft")
     tiny.causal(vocab_size=4096).save_pretrained(tmp_path)

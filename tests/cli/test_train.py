@@ -47,6 +47,7 @@ def refused(capsys):
     return refused
 
 
+@pytest.mark.slow
 def test_a_short_run_on_the_default_text_beats_a_bigram_model(capsys):
     options = ["--depth", "2", "--width", "32", "--context", "16", "--batch", "64"]
     report = train("run", *options, "--learning-rate", "0.02", text=(), steps=200)

@@ -28,6 +28,7 @@ def tensors_of(out):
     return safetensors.torch.load_file(Path(out, "checkpoint.safetensors"))
 
 
+@pytest.mark.slow
 def test_both_rules_learn_alike(capsys):
     reports = [train(rule, "--gradient", rule, steps=80) for rule in settings.GRADIENTS]
     losses = [report["validation_loss"] for report in reports]

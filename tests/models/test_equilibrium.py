@@ -205,13 +205,9 @@ def test_greedy_generation_follows_the_logits_past_the_context():
 def test_memory_does_not_grow_with_the_iterations(name):
     def peak(steps):
         solver = Anderson(tol=0, max_steps=steps)
-        model = trained(solver=solver, gradient=RULES[name], on_failure="status")
-
-        def step():
-            output = model(*windows(4))
-            (output.loss + output.penalty).backward()
-
-        return peak_bytes(step)
+        # The penalty's memory follows the number of slow samples, which rounding decides here.
+        model = trained(solver=solver, gradient=RULES[name], penalties=(), on_failure="status")
+        return peak_bytes(lambda: model(*windows(4)).loss.backward())
 
     assert peak(100) < 1.1 * peak(10)
 

@@ -26,6 +26,7 @@ def peak(pairs, x, *, autocast=False, memory=tapeless.Invert(), **backward):
     return peak_bytes(step)
 
 
+@pytest.mark.slow
 def test_a_transformer_of_any_depth_fits_in_14_mib(needs_native):
     x = torch.randn(8, 128, 256, requires_grad=True)
     shallow, deep = (peak(transformer_pairs(depth), x) for depth in (4, 128))

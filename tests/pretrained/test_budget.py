@@ -76,7 +76,9 @@ def test_the_smallest_budget_that_the_error_gives_is_kept(inputs, kind):
     assert first_peak(slim(model, budget=smallest, example=inputs), inputs) <= smallest
 
 
-@pytest.mark.parametrize("memory", [Recompute(), Recompute(3, 2)], ids=str)
+@pytest.mark.parametrize(
+    "memory", [Recompute(), pytest.param(Recompute(3, 2), marks=pytest.mark.slow)], ids=str
+)
 def test_standing_in_for_like_layers_changes_no_prediction(monkeypatch, inputs, memory):
     with torch.device("meta"):
         model = build("gemma2", num_hidden_layers=9, head_dim=8, vocab_size=128, sliding_window=8)

@@ -160,6 +160,7 @@ def test_a_result_large_enough_for_huge_pages(needs_native):
     assert_near([out[::16]], [by_definition(*parameters, times[::16])], 1e-6)
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_elements(needs_native):
     if psutil.virtual_memory().available < 10 * 2**30:
         pytest.skip("this needs 4 GiB, and room to spare")
