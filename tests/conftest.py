@@ -1,12 +1,19 @@
 import dataclasses
 import gc
+import os
 
 import pytest
 import torch
 from hypothesis import settings
 
 import tapeless
-from tapeless.backends import library, selection
+from tapeless.backends import gpu, library, selection
+
+import interpreter
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault(gpu.INTERPRETER_VARIABLE, "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,19 +37,35 @@ def needs_native():
         pytest.skip(reason)
 
 
-@pytest.fixture(params=["reference", "native"])
+@pytest.fixture
+def needs_triton(request, monkeypatch):
+    """New tensors go where Triton's kernels run: to the GPU, or else to the interpreter's CPU."""
+    device = torch.device("cpu" if gpu.is_interpreting() else "cuda")
+    if reason := selection.obstacle("triton", device):
+        pytest.skip(reason)
+    if device.type == "cpu":
+        interpreter.prepare(request, monkeypatch)
+        yield device
+    else:
+        with device:
+            yield device
+
+
+@pytest.fixture(params=["reference", "native", "triton"])
 def backend(request):
-    if request.param == "native":
-        request.getfixturevalue("needs_native")
+    if request.param != "reference":
+        request.getfixturevalue(f"needs_{request.param}")
     with tapeless.use_backend(request.param):
         yield request.param
 
 
-@pytest.fixture(params=["reference", *library.INSTRUCTION_SETS])
+@pytest.fixture(params=["reference", *library.INSTRUCTION_SETS, "triton"])
 def kernel(request, monkeypatch):
     """A back end in use, with the native library held to each instruction set in turn."""
-    name = "reference"
-    if request.param != name:
+    name = request.param
+    if name == "triton":
+        request.getfixturevalue("needs_triton")
+    elif name != "reference":
         name = "native"
         request.getfixturevalue("needs_native")
         level = library.INSTRUCTION_SETS.index(request.param)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from tapeless.backends import library
+from tapeless.backends import gpu, library
 from tapeless.errors import BackendError
 
 BACKENDS = ("reference", "native", "triton")
@@ -28,9 +28,9 @@ _reported_fallbacks: set[str] = set()
 def use_backend(name: str) -> AbstractContextManager[None]:
     """Inside the ``with`` block, run tapeless's operators on the back end ``name``.
 
-    ``"reference"`` is plain torch, on any device; ``"native"`` is the C++ library, on the CPU.
-    An operator that cannot run on the named back end raises ``BackendError``. Backward uses the
-    back end that forward used, wherever it is called.
+    ``"reference"`` is plain torch, on any device; ``"native"`` is the C++ library, on the CPU;
+    ``"triton"`` is for CUDA devices. An operator that cannot run on the named back end raises
+    ``BackendError``. Backward uses the back end that forward used, wherever it is called.
     """
     if name not in BACKENDS:
         raise ValueError(f"Unknown back end {name!r}; choose from {', '.join(BACKENDS)}.")
@@ -59,7 +59,7 @@ def _requesting(name: str) -> Iterator[None]:
 def obstacle(name: str, device: torch.device) -> str | None:
     """Why the back end cannot run on ``device``, or None if it can."""
     if name == "triton":
-        return "this release has no Triton kernels"
+        return gpu.obstacle(device)
     if name == "native":
         # Reading the type builds a string, which a small operator's call would notice.
         if device != _CPU and device.type != "cpu":
@@ -76,14 +76,19 @@ def select(device: torch.device) -> str:
 
 def resolve(name: str | None, device: torch.device) -> str:
     """The back end that a request leads to, where None asks for the automatic choice."""
-    reason = obstacle(name or "native", device)
+    choice = name or ("triton" if device != _CPU and device.type == "cuda" else "native")
+    reason = obstacle(choice, device)
     if reason is None:
-        return name or "native"
+        return choice
     if name is not None:
         raise BackendError(
             f"The {name} back end cannot run: {reason}. Leave the choice to tapeless, or use "
             "use_backend('reference')."
         )
+    return fall_back(reason)
+
+
+def fall_back(reason: str) -> str:
     if reason not in _reported_fallbacks:
         _reported_fallbacks.add(reason)
         warnings.warn(f"Using the slower reference back end: {reason}.", stacklevel=2)

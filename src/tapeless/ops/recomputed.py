@@ -19,6 +19,7 @@ Gradients = list[Tensor | None]
 class Recomputed:
     """A function of a list of tensors on one device, and of ``options``, a piece of a schema.
 
+    ``choose(request, tensors)`` names the back end.
     Each form below takes the options last, and runs with autocast off.
 
     - ``plain(tensors)`` is differentiable torch, for ``torch.func`` and higher derivatives.
@@ -34,13 +35,14 @@ class Recomputed:
         name: str,
         options: str,
         *,
+        choose: Callable[[str | None, Sequence[Tensor]], str],
         plain: Callable[..., Tensor],
         shape: Callable[..., Sequence[int]],
         forward: Callable[..., None],
         backward: Callable[..., Gradients],
     ) -> None:
         self.plain, self.shape, self.forward, self.backward = plain, shape, forward, backward
-        self.name = name
+        self.name, self.choose = name, choose
         arguments = ", ".join(filter(None, ("Tensor[] tensors, str? backend", options)))
         self._operator = _register(
             name,
@@ -77,7 +79,7 @@ class Recomputed:
         out = new_result(tensors[0], self.shape(tensors, *options))
         _require_storages(tensors)
         with _without_autocast(out):
-            self.forward(selection.resolve(backend, out.device), tensors, out, *options)
+            self.forward(self.choose(backend, tensors), tensors, out, *options)
         return out
 
     def differentiate(self, ctx: Any, gradient: Tensor, wanted: Sequence[bool]) -> Gradients:
@@ -126,7 +128,7 @@ class Recomputed:
     ) -> Gradients:
         self.check_gradient(gradient, tensors, *options)
         _require_storages([gradient, *tensors])
-        backend = selection.resolve(backend, gradient.device)
+        backend = self.choose(backend, tensors)
         with _without_autocast(gradient):
             return self.backward(backend, tensors, gradient, wanted, *options)
 

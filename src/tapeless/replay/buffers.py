@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tapeless.backends import selection
 from tapeless.ops.stream import has_values
 from tapeless.replay.step import version_of
 
@@ -32,7 +33,7 @@ class BufferSnapshot:
         if is_lazy(buffer):
             return
         self._version = version_of(buffer)
-        if _is_statistics(buffer) or (
+        if _is_always_copied(buffer) or (
             has_values(buffer) and training not in _constant_in.get(buffer, ())
         ):
             self.copy = buffer.detach().clone()
@@ -40,7 +41,7 @@ class BufferSnapshot:
     def seal(self) -> None:
         buffer = self.buffer
         # Without values nothing was compared, so the buffer must not come to be trusted.
-        if is_lazy(buffer) or _is_statistics(buffer) or not has_values(buffer):
+        if is_lazy(buffer) or _is_always_copied(buffer) or not has_values(buffer):
             return
         if version_of(buffer) != self._version or not self._matches_copy():
             _constant_in.pop(buffer, None)
@@ -67,12 +68,15 @@ class BufferSnapshot:
 
 def is_copied_unpredicted(buffer: Tensor) -> bool:
     """Whether a first call holds a copy that a dry run does not make."""
-    return not (is_lazy(buffer) or _is_statistics(buffer))
+    return not (is_lazy(buffer) or _is_always_copied(buffer))
 
 
 def _size(buffer: Tensor) -> int:
     return buffer.numel() * buffer.element_size()
 
 
-def _is_statistics(buffer: Tensor) -> bool:
+def _is_always_copied(buffer: Tensor) -> bool:
+    # On a GPU, comparing would make every call wait for the device.
+    if not buffer.is_cpu or selection.requested() == "triton":
+        return _size(buffer) <= _LARGE_BYTES or buffer in _seen_changing
     return buffer.ndim <= 1 and _size(buffer) <= _STATISTICS_BYTES

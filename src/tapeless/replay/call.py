@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from tapeless.backends import selection
 from tapeless.errors import ReplayError
 from tapeless.ops import stream
 from tapeless.replay import tiles
@@ -17,6 +16,10 @@ from tapeless.replay.parking import Layout
 from tapeless.replay.record import Record
 from tapeless.replay.saved import next_node_number, rebuild_on_arrival
 from tapeless.replay.step import Step
+from tapeless.replay.verification import Verifier
+
+
+_SYMPTOM = "gave a different output"
 
 
 class Tiling(NamedTuple):
@@ -43,13 +46,18 @@ class Call:
         self._watch = watch
         self._tiling = tiling
         self._records: list[Record] = []
-        self._digests: list[list[tuple[torch.Size, int]]] = []
+        self._digests: list[list[tuple[torch.Size, stream.Digest]]] = []
         # For each tile, by output: the index of the state's tensor that it merely passes on.
         self._passed_on: list[dict[int, int]] = []
         self._layouts: list[Layout] = []
 
     def run(
-        self, step: Step, state: Sequence[Tensor], rebuild: Callable[[int, int], None], index: int
+        self,
+        step: Step,
+        state: Sequence[Tensor],
+        rebuild: Callable[[int, int], None],
+        index: int,
+        verifier: Verifier,
     ) -> Any:
         """The first call. Autograd calls ``rebuild(index, tile)`` for a tile's saved tensors."""
         settings = Settings.for_steps(state[0].device)
@@ -60,7 +68,7 @@ class Call:
         for tile, (own, kwargs) in enumerate(inputs):
             call, first_node = step.with_arguments(kwargs), next_node_number()
             call = call if self._watch is None else self._watch(call)
-            record = Record(call, settings, _backend_for(state[0]))
+            record = Record(call, settings, stream.backend_for(state[0]), verifier)
             with settings.applied():
                 output = record.run(call, own, functools.partial(rebuild, index, tile))
             pieces.append(tensors := tensors_of(output))
@@ -113,16 +121,19 @@ class Call:
 
         def verify(output: object) -> list[Tensor]:
             tensors = tensors_of(output)
-            if self._digest(tensors, tile) != self._digests[tile]:
-                raise record.mismatch("gave a different output")
+            found, first = self._digest(tensors, tile), self._digests[tile]
+            if [shape for shape, _ in found] != [shape for shape, _ in first]:
+                record.require_equal(None, 0, _SYMPTOM)
+            for (_, digest), (_, expected) in zip(found, first, strict=True):
+                record.require_equal(digest, expected, _SYMPTOM)
             return [each.detach() for each in tensors]
 
         return record.replay(state, verify, fill=fill)
 
-    def _digest(self, tensors: Sequence[Tensor], tile: int) -> list[tuple[torch.Size, int]]:
+    def _digest(self, tensors: Sequence[Tensor], tile: int) -> list[tuple[torch.Size, stream.Digest]]:
         passed_on = self._passed_on[tile]
         return [
-            (each.shape, 0 if index in passed_on else stream.digest(each, _backend_for(each)))
+            (each.shape, 0 if index in passed_on else _digest_of(each))
             for index, each in enumerate(tensors)
         ]
 
@@ -163,8 +174,8 @@ def require_plain(name: str, tensors: Sequence[Tensor]) -> None:
             )
 
 
-def _backend_for(tensor: Tensor) -> str:
-    return selection.select(tensor.device) if stream.has_kernels(tensor) else "reference"
+def _digest_of(tensor: Tensor) -> stream.Digest:
+    return stream.digest(tensor, stream.backend_for(tensor))
 
 
 def _with_tensors(output: object, tensors: list[Tensor]) -> Any:

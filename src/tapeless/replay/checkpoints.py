@@ -20,6 +20,7 @@ from tapeless.replay.call import Call
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
 from tapeless.replay.step import Step
+from tapeless.replay.verification import Verifier
 
 
 class Checkpoints:
@@ -28,6 +29,7 @@ class Checkpoints:
     def __init__(self, slots: int | None, expected: int, heap_watch: HeapWatch) -> None:
         self._slots, self._expected, self._heap_watch = slots, expected, heap_watch
         self._kept_in_forward = {0, *schedule.kept_on_the_way(0, expected, slots)}
+        self._verifier = Verifier()
         self._calls: list[Call] = []
         # For each state, which of the previous step's outputs its tensors are.
         self._sources: list[Sequence[int]] = []
@@ -47,7 +49,7 @@ class Checkpoints:
         self, call: Call, step: Step, state: Sequence[Tensor], sources: Sequence[int]
     ) -> Any:
         index = len(self._calls)
-        output = call.run(step, state, self.rebuild, index)
+        output = call.run(step, state, self.rebuild, index, self._verifier)
         self._calls.append(call)
         self._sources.append(sources)
         if index in self._kept_in_forward:
@@ -59,17 +61,20 @@ class Checkpoints:
     def rebuild(self, index: int, tile: int) -> None:
         """Fill the handles of one tile of step ``index``, and empty those filled before."""
         with self._lock:
-            if self._filled == (index, tile):
-                return
-            if self._filled is not None:
-                self._calls[self._filled[0]].empty(self._filled[1])
-                self._filled = None
-            if self._current is None or self._current[0] != index:
-                self._current = None
-                self._current = index, self._reach(index)
-            self._calls[index].fill(self._current[1], tile)
-            self._filled = index, tile
-            self._heap_watch.after_step()
+            if self._filled != (index, tile):
+                self._fill(index, tile)
+            self._verifier.vouch()
+
+    def _fill(self, index: int, tile: int) -> None:
+        if self._filled is not None:
+            self._calls[self._filled[0]].empty(self._filled[1])
+            self._filled = None
+        if self._current is None or self._current[0] != index:
+            self._current = None
+            self._current = index, self._reach(index)
+        self._calls[index].fill(self._current[1], tile)
+        self._filled = index, tile
+        self._heap_watch.after_step()
 
     def _reach(self, target: int) -> list[Tensor]:
         # A later pass gets these back from the first state, which always stays.

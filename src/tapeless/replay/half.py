@@ -11,7 +11,7 @@ from tapeless.ops import stream
 class Addition(NamedTuple):
     """What undoing one addition takes, beside the term."""
 
-    digest: int
+    digest: stream.Digest
     anchors: stream.Anchors | None
     narrower: stream.Stream | None
     """The whole earlier stream, if the term widened its dtype."""
@@ -20,18 +20,20 @@ class Addition(NamedTuple):
         return (*(self.anchors or ()), *(self.narrower or ()))
 
 
-def add(before: stream.Stream, term: Tensor, backend: str) -> tuple[stream.Stream, Addition]:
+def add(
+    before: stream.Stream, term: Tensor, backend: str, pool: stream.Pool | None
+) -> tuple[stream.Stream, Addition]:
     dtype = torch.promote_types(before.value.dtype, term.dtype)
     if dtype != before.value.dtype:
-        after, _, digest = stream.add(stream.start(before.value.to(dtype)), term, backend)
+        after, _, digest = stream.add(stream.start(before.value.to(dtype)), term, backend, pool)
         return after, Addition(digest, None, before)
-    after, anchors, digest = stream.add(before, term, backend)
+    after, anchors, digest = stream.add(before, term, backend, pool)
     return after, Addition(digest, anchors, None)
 
 
 def subtract(
     after: stream.Stream, term: Tensor, addition: Addition, backend: str
-) -> tuple[stream.Stream, int]:
+) -> tuple[stream.Stream, stream.Digest]:
     before, digest = stream.subtract(after, term, addition.anchors, backend)
     return addition.narrower or before, digest
 
@@ -41,8 +43,8 @@ class Half:
         self.tensor = tensor
         self.stream = stream.start(tensor)
 
-    def add(self, term: Tensor, backend: str) -> Addition:
-        self.stream, addition = add(self.stream, term, backend)
+    def add(self, term: Tensor, backend: str, pool: stream.Pool | None) -> Addition:
+        self.stream, addition = add(self.stream, term, backend, pool)
         self.tensor = _Sum.apply(self.tensor, term, self.stream)
         return addition
 

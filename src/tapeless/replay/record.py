@@ -8,13 +8,14 @@ from torch import Tensor
 
 from tapeless import holdings
 from tapeless.errors import ReplayError
-from tapeless.ops.stream import has_values
+from tapeless.ops.stream import Digest, has_values
 from tapeless.replay import saved
 from tapeless.replay.ambient import RandomState, Settings
 from tapeless.replay.arguments import Arguments
 from tapeless.replay.module_state import ModuleState
 from tapeless.replay.sharding import note_sharding
 from tapeless.replay.step import Step
+from tapeless.replay.verification import Verifier
 
 Result = TypeVar("Result")
 
@@ -22,15 +23,16 @@ Result = TypeVar("Result")
 class Record:
     """All that one call of a step depended on, apart from its input."""
 
-    def __init__(self, step: Step, settings: Settings, backend: str) -> None:
+    def __init__(self, step: Step, settings: Settings, backend: str, verifier: Verifier) -> None:
         # The caller's own arguments are not kept; see `Arguments`.
         self._step = step.with_arguments({})
         self._settings = settings
         self._backend = backend
+        self._verifier = verifier
         self._arguments = Arguments(step.kwargs)
         self._modules = ModuleState([step.module, *self._arguments.modules])
 
-    def run(self, call: Step, state: Sequence[Tensor], rebuild: Callable[[], None]) -> Any:
+    def run(self, call: Step, state: Sequence[Tensor], rebuild: Callable[[], object]) -> Any:
         """The first call. Autograd calls ``rebuild`` when it needs a tensor that was saved."""
         x = state[0]
         self._requires_grad = [each.requires_grad for each in state]
@@ -65,8 +67,8 @@ class Record:
             for part in (self._settings, self._random_state, self._modules, self._modules.weights):
                 undos.append(part.apply())
             result = verify(self._run_again(capture, state))
-            if not capture.matches(self._fingerprint, state[0].device, self._backend):
-                raise self.mismatch("saved different tensors")
+            digest = capture.digest_like(self._fingerprint, state[0].device, self._backend)
+            self.require_equal(digest, self._fingerprint.digest, "saved different tensors")
             if fill:
                 capture.hand_over(self._handles)
             return result
@@ -85,14 +87,11 @@ class Record:
     def saved_sizes(self) -> list[int]:
         return self._fingerprint.sizes
 
-    def mismatch(self, symptom: str) -> ReplayError:
-        return ReplayError(
-            f"{self._step.name} {symptom} when replayed for backward, so its gradient would be "
-            "wrong. Look inside it for a private random generator, a cache, a counter, a lazy or "
-            "scripted module's first calls, a nondeterministic kernel (see "
-            "torch.use_deterministic_algorithms), or a hook, flag or tensor changed since "
-            "forward; or pass memory=Store()."
-        )
+    def require_equal(self, found: Digest | None, expected: Digest, symptom: str) -> None:
+        """None is for tensors that differ in more than their values."""
+        if found is None:
+            raise self._verifier.failure(self._step.name, symptom)
+        self._verifier.require_equal(found, expected, self._step.name, symptom)
 
     def _run_again(self, capture: saved.Capture, state: Sequence[Tensor]) -> Any:
         call = self._step.with_arguments(self._arguments.for_replay())
@@ -107,7 +106,7 @@ class Record:
         except (ReplayError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise self.mismatch(f"raised {error!r}") from error
+            raise self._verifier.failure(self._step.name, f"raised {error!r}") from error
 
     def _refuse_if_written(self) -> None:
         argument, weight = self._arguments.changed(), self._modules.weights.changed()

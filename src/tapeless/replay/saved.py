@@ -1,6 +1,7 @@
 """Swapping the tensors that a step saves for handles, and filling those again from a replay."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class Fingerprint(NamedTuple):
 
     sizes: list[int]
     sampled: list[int]
-    digest: int
+    digest: stream.Digest
 
 
 class Capture:
@@ -50,7 +51,7 @@ class Capture:
 
     __slots__ = ("_handles", "_nodes", "_tensors", "name", "rebuild")
 
-    def __init__(self, name: str, rebuild: Callable[[], None] | None) -> None:
+    def __init__(self, name: str, rebuild: Callable[[], object] | None) -> None:
         self.name = name
         self.rebuild = rebuild
         self._handles: list[Handle] = []
@@ -72,12 +73,15 @@ class Capture:
         digest = stream.digest_samples([self._tensors[index] for index in sampled], backend)
         return Fingerprint(self._sizes(), sampled, digest)
 
-    def matches(self, first: Fingerprint, device: torch.device, backend: str) -> bool:
+    def digest_like(
+        self, first: Fingerprint, device: torch.device, backend: str
+    ) -> stream.Digest | None:
+        """Of the same samples; None if these tensors do not have them."""
         if self._sizes() != first.sizes:
-            return False
+            return None
         tensors = [self._tensors[index] for index in first.sampled]
         readable = all(stream.can_sample(tensor, device) for tensor in tensors)
-        return readable and stream.digest_samples(tensors, backend) == first.digest
+        return stream.digest_samples(tensors, backend) if readable else None
 
     def _sizes(self) -> list[int]:
         return list(map(Tensor.numel, self._tensors))
@@ -126,12 +130,13 @@ class Capture:
 
 
 def rebuild_on_arrival(
-    output: Tensor, first_node: int, rebuild: Callable[..., None], *args: int
+    output: Tensor, first_node: int, rebuild: Callable[..., bool | None], *args: int
 ) -> None:
     """Replay as soon as the gradient arrives, if the step that began at ``first_node`` made this.
 
     An optimizer that steps during backward may update a trailing bias before any saved tensor is
-    asked for. ``rebuild`` is a method, whose object only the handles may keep alive.
+    asked for. ``rebuild`` is a method, whose object only the handles may keep alive. If it
+    returns true, the step gets NaN in place of the gradient.
     """
     if output.grad_fn is not None and output.grad_fn._sequence_nr() >= first_node:
         hook = functools.partial(_call_if_alive, weakref.WeakMethod(rebuild), args)
@@ -139,9 +144,12 @@ def rebuild_on_arrival(
 
 
 @never_compiled_hook
-def _call_if_alive(method: Callable[[], Any], args: Sequence[int], _gradients: object) -> None:
-    if (alive := method()) is not None:
-        alive(*args)
+def _call_if_alive(
+    method: Callable[[], Any], args: Sequence[int], gradients: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...] | None:
+    if (alive := method()) is not None and alive(*args):
+        return tuple(None if each is None else each * math.nan for each in gradients)
+    return None
 
 
 def empty(references: References) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapeless.backends import selection
 from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.errors import ReplayError
-from tapeless.ops.stream import has_kernels, has_values
+from tapeless.ops.stream import backend_for, has_values
+from tapeless.replay.anchoring import counting_pool
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.half import Half
 from tapeless.replay.recorder import Recorder
@@ -123,19 +123,17 @@ def _invert(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
 def couple_without_tape(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
     """``Invert``'s arithmetic to the last bit, with autograd storing what it needs."""
     backend, state = _start(halves)
+    pool = counting_pool(backend, state[0].stream.residual, len(steps))
     for index, step in enumerate(steps):
-        state[index % 2].add(step(state[1 - index % 2].tensor), backend)
+        state[index % 2].add(step(state[1 - index % 2].tensor), backend, pool)
     return [each.tensor for each in state]
 
 
 def _start(halves: Sequence[Tensor]) -> tuple[str, list[Half]]:
     x = halves[0]
-    backend = "reference"
-    if has_kernels(x):
-        if has_values(x) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(
-                f"Invert() cannot carry a {type(x).__name__} as its stream. Pass a plain tensor, "
-                "such as a DTensor's to_local(), or memory=Store()."
-            )
-        backend = selection.select(x.device)
-    return backend, [Half(each.clone()) for each in halves]
+    if has_values(x) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"Invert() cannot carry a {type(x).__name__} as its stream. Pass a plain tensor, "
+            "such as a DTensor's to_local(), or memory=Store()."
+        )
+    return backend_for(x), [Half(each.clone()) for each in halves]

@@ -9,6 +9,7 @@ Only the handles refer to the tape, so it is freed with the graph.
 
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 
@@ -20,11 +21,13 @@ from tapeless.eager import never_compiled
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
 from tapeless.replay.ambient import Settings
+from tapeless.replay.anchoring import Anchoring, counting_pool
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
 from tapeless.replay.record import Record
 from tapeless.replay.saved import next_node_number, rebuild_on_arrival
 from tapeless.replay.step import Branch
+from tapeless.replay.verification import Verifier
 
 
 class Tape:
@@ -33,6 +36,7 @@ class Tape:
     def __init__(self, backend: str, heap_watch: HeapWatch) -> None:
         self._heap_watch = heap_watch
         self._backend = backend
+        self._verifier = Verifier()
         self._records: list[Record] = []
         self._additions: list[half.Addition] = []
         self._receipts: list[object] = []
@@ -47,52 +51,72 @@ class Tape:
 
     def record(self, steps: Sequence[Branch], halves: Sequence[half.Half]) -> None:
         settings = Settings.for_steps(halves[0].tensor.device)
+        self._anchoring = Anchoring(self._backend, steps, [each.stream for each in halves])
         with settings.applied():
             for index, step in enumerate(steps):
                 source, target = halves[1 - index % 2], halves[index % 2]
-                addition = target.add(
-                    self._run(index, step, source.tensor, settings), self._backend
-                )
+                term = self._run(index, step, source.tensor, settings)
+                addition = target.add(term, self._backend, self._anchoring.pool)
+                del term
                 self._additions.append(addition)
                 self._receipts += holdings.declare(addition.tensors())
                 self._cursor, self._streams = index + 1, [each.stream for each in halves]
                 self._heap_watch.after_step()
+        self._anchoring.learn([each.anchors for each in self._additions], self._streams)
         self._parked, self._streams = Parked([*itertools.chain(*self._streams)]), []
 
     def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
-        record, first_node = Record(step, settings, self._backend), next_node_number()
+        record, first_node = Record(step, settings, self._backend, self._verifier), next_node_number()
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
         rebuild_on_arrival(term, first_node, self.rebuild, index)
         return term
 
     @never_compiled
-    def rebuild(self, index: int) -> None:
-        """Fill the handles of step ``index``, and empty those filled before."""
+    def rebuild(self, index: int) -> bool:
+        """Fill the handles of step ``index``, and empty those filled before.
+
+        Returns whether the states are lost, so that the step's gradient must be NaN.
+        """
         with self._lock:
-            if self._filled == index:
-                return
-            if self._filled is not None:
-                self._records[self._filled].empty_handles()
-                self._filled = None
-            if self._parked is not None:
-                tensors, self._parked = self._parked.fetch(), None
-                self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
-                del tensors
-                if torch._C._autograd._get_current_graph_task_keep_graph():
-                    self._last_streams = list(self._streams)
-            # Backward normally finds the cursor just above its step. If the cursor is below, this
-            # is another pass, which starts again from the last state if that is kept and nearer.
-            count = len(self._records)
-            if self._last_streams and count - index <= index - self._cursor + 1:
-                self._cursor, self._streams = count, list(self._last_streams)
-            upward = self._cursor <= index
-            path = (
-                range(self._cursor, index + 1) if upward else range(self._cursor - 1, index - 1, -1)
-            )
-            for position in path:
-                self._cross(position, upward=upward, fill=position == index)
-            self._filled = index
+            if self._filled != index:
+                self._fill(index)
+            self._verifier.vouch()
+            return not self._verifier.is_on
+
+    def _fill(self, index: int) -> None:
+        if self._filled is not None:
+            self._records[self._filled].empty_handles()
+            self._filled = None
+        if self._anchoring.pool is not None:
+            self._collect_anchors()
+        if self._parked is not None:
+            self._unpark(self._parked)
+        # Backward normally finds the cursor just above its step. If the cursor is below, this
+        # is another pass, which starts again from the last state if that is kept and nearer.
+        count = len(self._records)
+        if self._last_streams and count - index <= index - self._cursor + 1:
+            self._cursor, self._streams = count, list(self._last_streams)
+        upward = self._cursor <= index
+        path = range(self._cursor, index + 1) if upward else range(self._cursor - 1, index - 1, -1)
+        for position in path:
+            self._cross(position, upward=upward, fill=position == index)
+        self._filled = index
+
+    def _collect_anchors(self) -> None:
+        found = self._anchoring.harvest()
+        # Without them, the steps are still replayed, on NaN, to keep pace with other processes.
+        self._verifier.is_on = found is not None
+        for index, anchors in enumerate(found or ()):
+            self._additions[index] = self._additions[index]._replace(anchors=anchors)
+
+    def _unpark(self, parked: Parked) -> None:
+        tensors, self._parked = parked.fetch(), None
+        if not self._verifier.is_on:
+            tensors = [torch.full_like(each, math.nan) for each in tensors]
+        self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            self._last_streams = list(self._streams)
 
     def _cross(self, index: int, *, upward: bool, fill: bool) -> None:
         """Move the cursor over one step. If that fails, the tape stays as it was."""
@@ -100,12 +124,12 @@ class Tape:
 
         def move(term: Tensor) -> Stream:
             if upward:
-                moved, repeated = half.add(self._streams[target], term, self._backend)
+                pool = counting_pool(self._backend, self._streams[target].residual, 1)
+                moved, repeated = half.add(self._streams[target], term, self._backend, pool)
                 digest = repeated.digest
             else:
                 moved, digest = half.subtract(self._streams[target], term, addition, self._backend)
-            if digest != addition.digest:
-                raise record.mismatch("gave a different output")
+            record.require_equal(digest, addition.digest, "gave a different output")
             return moved
 
         moved = record.replay((self._streams[1 - target].value,), move, fill=fill)

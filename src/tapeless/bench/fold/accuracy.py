@@ -11,7 +11,7 @@ from tapeless.backends import selection
 from tapeless.bench.fold import contenders
 from tapeless.bench.fold.contenders import EAGER, EPS, INVERT, Fold, errors_by_polygon
 from tapeless.bench.schema import OURS, Case, Section, Trial
-from tapeless.ops.fold.binding import KERNELS
+from tapeless.ops.fold.binding import KERNELS, choose
 from tapeless.ops.fold.chain import Chain
 
 BATCH = 1024
@@ -83,6 +83,6 @@ def _prepare(kind: str, steps: int) -> Callable[[str], Trial]:
 
 
 def _by_inversion_alone(x: Tensor, schedule: Sequence[int], seed: Tensor) -> Tensor:
-    kernel, chain = KERNELS[selection.select(x.device)], Chain(schedule, EPS, has_angles=False)
+    kernel, chain = KERNELS[choose(selection.requested(), [x])], Chain(schedule, EPS, False)
     found: Tensor = kernel.unfold(x, None, chain, seed, False, ops.fold_chain(x, schedule))[0]
     return found

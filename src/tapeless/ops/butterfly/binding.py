@@ -1,5 +1,6 @@
 """The butterfly's kernels, bound to autograd for eager calls and registered for traced ones."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -7,10 +8,17 @@ from torch import Tensor
 
 from tapeless.backends import selection
 from tapeless.ops import routing
-from tapeless.ops.butterfly import native, reference
-from tapeless.ops.butterfly.layout import layout_of
+from tapeless.ops.butterfly import reference
+from tapeless.ops.butterfly.layout import Layout, layout_of
+from tapeless.ops.butterfly.trial import trial
+from tapeless.ops.kernels import Kernels
 
-KERNELS = {"reference": reference, "native": native}
+KERNELS = Kernels(__package__, trial)
+
+
+def kernels_for(request: str | None, x: Tensor, layout: Layout) -> ModuleType:
+    variant = (x.dtype, layout.stages, layout.tied, layout.increasing, layout.blocks > 1)
+    return KERNELS[KERNELS.choose(request, x.device, *variant)]
 
 
 def multiply(twiddle: Tensor, x: Tensor, increasing: bool, features: int | None) -> Tensor:
@@ -33,7 +41,7 @@ def _forward(
 ) -> Tensor:
     layout = layout_of(twiddle, x, increasing, features, concrete=True)
     out = x.new_empty(layout.output_shape)
-    KERNELS[selection.resolve(backend, x.device)].forward(twiddle, x, layout, out)
+    kernels_for(backend, x, layout).forward(twiddle, x, layout, out)
     return out
 
 
@@ -55,7 +63,7 @@ def _backward(
             f"The butterfly's output is {expected}, but its gradient is {found}. Leave the twiddle "
             "and the input unchanged until backward."
         )
-    kernel = KERNELS[selection.resolve(backend, x.device)]
+    kernel = kernels_for(backend, x, layout)
     gradients: tuple[Tensor | None, ...] = kernel.backward(twiddle, x, gradient, layout, wanted)
     return gradients
 

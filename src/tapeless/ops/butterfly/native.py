@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tapeless.backends import library
 from tapeless.ops.butterfly import reference
+from tapeless.ops.butterfly.conversion import computable, converted
 from tapeless.ops.butterfly.layout import COMPUTE_TYPES, Layout
 from tapeless.ops.memory import address_to_fill, resolved, with_dense_rows
 
@@ -26,7 +27,7 @@ def forward(twiddle: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
     """``out`` is contiguous, and either ``x`` itself or apart from both arguments."""
     if layout.is_trivial:
         return reference.forward(twiddle, x, layout, out)
-    twiddle = _computable(twiddle)
+    twiddle = computable(twiddle)
     x, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
     addresses = (twiddle.data_ptr(), 0, x.data_ptr(), address_to_fill(out), 0)
     _run(twiddle, addresses, layout, x.dtype, steps, layout.output_features, (False, False))
@@ -37,31 +38,22 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     if layout.is_trivial or not any(wanted):
         return reference.backward(twiddle, x, gradient, layout, wanted)
-    computable = _computable(twiddle)
+    wide = computable(twiddle)
     readable, steps = _readable(x, layout.rows, layout.input_stacks, layout.input_width)
     gradient, (gradient_step, _) = _readable(gradient, layout.rows, 1, layout.output_features)
-    twiddle_gradient = computable.new_empty(twiddle.shape) if wanted[0] else None
+    twiddle_gradient = wide.new_empty(twiddle.shape) if wanted[0] else None
     input_gradient = None
     if wanted[1]:
-        input_gradient = (computable if _sums_stacks(layout) else x).new_empty(x.shape)
+        input_gradient = (wide if _sums_stacks(layout) else x).new_empty(x.shape)
     addresses = (
-        computable.data_ptr(),
+        wide.data_ptr(),
         0 if twiddle_gradient is None else twiddle_gradient.data_ptr(),
         readable.data_ptr(),
         gradient.data_ptr(),
         0 if input_gradient is None else address_to_fill(input_gradient),
     )
-    _run(computable, addresses, layout, x.dtype, steps, gradient_step, wanted)
-    return _as(twiddle_gradient, twiddle.dtype), _as(input_gradient, x.dtype)
-
-
-def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
-
-
-def _computable(twiddle: Tensor) -> Tensor:
-    twiddle, dtype = resolved(twiddle).contiguous(), COMPUTE_TYPES[twiddle.dtype]
-    return twiddle if twiddle.dtype == dtype else twiddle.to(dtype)
+    _run(wide, addresses, layout, x.dtype, steps, gradient_step, wanted)
+    return converted(twiddle_gradient, twiddle.dtype), converted(input_gradient, x.dtype)
 
 
 def _readable(tensor: Tensor, rows: int, stacks: int, width: int) -> tuple[Tensor, _Steps]:

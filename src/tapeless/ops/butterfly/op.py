@@ -58,7 +58,7 @@ def _multiply_into(out: Tensor, twiddle: Tensor, x: Tensor, increasing: bool) ->
     if not _is_directly_writable(out, twiddle, x):
         return out.copy_(binding.multiply(twiddle, x, increasing, None))
     memory.require_storage(out)
-    binding.KERNELS[selection.select(x.device)].forward(twiddle, x, layout, out)
+    binding.kernels_for(selection.requested(), x, layout).forward(twiddle, x, layout, out)
     torch.autograd.graph.increment_version(out)
     return out
 

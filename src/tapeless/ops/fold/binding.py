@@ -12,13 +12,21 @@ from torch import Tensor
 from tapeless import dry_run
 from tapeless.backends import selection
 from tapeless.ops import routing
-from tapeless.ops.fold import native, reference
+from tapeless.ops.fold import reference
 from tapeless.ops.fold.chain import Chain, check_ratio, checked_chain, ratio_gradient, ratio_parts
+from tapeless.ops.fold.trial import trial
+from tapeless.ops.kernels import Kernels
 from tapeless.ops.memory import dense_like, resolved
 from tapeless.ops.recomputed import Gradients, Recomputed
 from tapeless.strategies import Invert, Recompute, Store, Strategy
 
-KERNELS = {"reference": reference, "native": native}
+KERNELS = Kernels(__package__, trial)
+
+
+def choose(request: str | None, tensors: Sequence[Tensor]) -> str:
+    """``tensors`` are the input and perhaps a ratio."""
+    x = tensors[0]
+    return KERNELS.choose(request, x.device, x.dtype, len(tensors) > 1)
 
 
 def require_supported(memory: object) -> None:
@@ -42,7 +50,7 @@ def apply(x: Tensor, ratio: Tensor | None, chain: Chain, memory: Strategy) -> Te
     if is_traced:
         # Invert() gives the same gradient, so one registered operator serves for both.
         return _FOLD(tensors, list(chain.schedule), chain.eps, chain.has_angles)
-    backend = selection.select(x.device)
+    backend = choose(selection.requested(), tensors)
     if is_recorded:
         result: Tensor = _Eager.apply(x, ratio, (backend, chain, isinstance(memory, Invert)))
         return result
@@ -145,6 +153,7 @@ def _backward(
 _FOLD = Recomputed(
     "fold_chain",
     "int[] schedule, float eps, bool has_angles",
+    choose=choose,
     plain=_plain,
     shape=_shape,
     forward=_forward,

@@ -47,6 +47,11 @@ def vertex_count(x: Tensor) -> int:
             f"Polygons must be floating-point, complex64 or complex128, but got {x.dtype}. "
             "Convert them first."
         )
+    if x.is_mps:
+        raise TypeError(
+            "Folds are computed in float64, which Apple's GPUs do not have. Fold x.cpu(), and keep "
+            "a FoldChain on the CPU."
+        )
     width = x.shape[-1] if x.dim() else 0
     if not x.dtype.is_complex and width % 2:
         raise ValueError(

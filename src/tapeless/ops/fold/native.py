@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tapeless.backends import library
 from tapeless.ops.fold.chain import ARRIVAL_TOLERANCE, FAR, Chain
-from tapeless.ops.memory import address_to_fill, dense_like, resolved
+from tapeless.ops.fold.matrices import as_matrix, real_steps
+from tapeless.ops.memory import address_to_fill, dense_like
 
 # `FoldMode`, `FoldCall` and an unused `FoldArray` of csrc/kernels.h.
 _FORWARD, _REPLAY, _UNFOLD = range(3)
@@ -122,9 +123,7 @@ def _packed(schedule: Sequence[int]) -> "array[int]":
 
 def _readable(polygons: Tensor) -> Tensor:
     """As a matrix, in a dtype that the kernel takes."""
-    polygons = resolved(polygons)
-    if polygons.dim() != 2:
-        polygons = polygons.reshape(-1, polygons.shape[-1])
+    polygons = as_matrix(polygons)
     return polygons.float() if polygons.itemsize == 2 else polygons
 
 
@@ -138,6 +137,4 @@ def _dense(result: Tensor) -> _Array:
 
 
 def _array(address: int, dtype: torch.dtype, width: int, row_step: int, step: int) -> _Array:
-    if dtype.is_complex:
-        return address, library.DTYPE_CODES[dtype.to_real()], 2 * row_step, 2 * step, 1
-    return address, library.DTYPE_CODES[dtype], row_step, step, step * (width // 2)
+    return address, library.DTYPE_CODES[dtype.to_real()], *real_steps(dtype, width, row_step, step)

@@ -1,35 +1,24 @@
 """The stream operator on tensors of any shape, layout and float type. Arguments are not written."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tapeless import dry_run
+from tapeless.backends import selection
+from tapeless.ops.kernels import Kernels
 from tapeless.ops.memory import is_lazy
-from tapeless.ops.stream import native, reference
+from tapeless.ops.stream import reference
+from tapeless.ops.stream.pool import Pool
 from tapeless.ops.stream.reference import flatten
+from tapeless.ops.stream.state import Anchors, Digest, Stream
+from tapeless.ops.stream.trial import trial
 
-_KERNELS = {"reference": reference, "native": native}
+KERNELS = Kernels(__package__, trial, exact=True)
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _REAL_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
-
-
-class Stream(NamedTuple):
-    value: Tensor
-    """What the model sees. Dense, with its dimensions in any order."""
-    residual: Tensor
-    """What rounding to ``value`` left out. Flat and real, in the order of ``value``'s memory."""
-
-
-class Anchors(NamedTuple):
-    """The earlier state of the elements whose addition could not be undone."""
-
-    indices: Tensor
-    values: Tensor
-    residuals: Tensor
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -41,17 +30,34 @@ def has_kernels(tensor: Tensor) -> bool:
     return dry_run.state.is_active or has_values(tensor)
 
 
+def backend_for(tensor: Tensor) -> str:
+    if not has_kernels(tensor):
+        return "reference"
+    dtype = tensor.dtype.to_real()
+    dtype = dtype if dtype in _REAL_TYPES else torch.float32
+    return KERNELS.choose(selection.requested(), tensor.device, dtype)
+
+
 def start(value: Tensor) -> Stream:
     """A stream that holds ``value``, which must be dense, as the result of ``clone`` is."""
     flat = flatten(value)
     return Stream(value.detach(), torch.zeros_like(flat, dtype=reference.compute_dtype(flat.dtype)))
 
 
-def add(stream: Stream, term: Tensor, backend: str) -> tuple[Stream, Anchors | None, int]:
-    """Add ``term``, of the stream's shape and no wider a type. Also returns its digest."""
+def add(
+    stream: Stream, term: Tensor, backend: str, pool: Pool | None = None
+) -> tuple[Stream, Anchors | None, Digest]:
+    """Add ``term``, of the stream's shape and no wider a type. Also returns its digest.
+
+    A ``pool``, which only Triton's kernel takes, gets the anchors in place of the caller.
+    """
     if not has_kernels(stream.value):
         return _placeholder(stream), None, 0
-    value, residual, lossy, digest = _KERNELS[backend].add(*stream, _align(term, stream.value))
+    kernels, term = KERNELS[backend], _align(term, stream.value)
+    if pool is not None:
+        value, residual, digest = kernels.add_pooled(*stream, term, pool)
+        return Stream(value, residual), None, digest
+    value, residual, lossy, digest = kernels.add(*stream, term)
     if lossy is None:
         return Stream(value, residual), None, digest
     anchors = Anchors(lossy, flatten(stream.value)[lossy], stream.residual[lossy])
@@ -60,11 +66,11 @@ def add(stream: Stream, term: Tensor, backend: str) -> tuple[Stream, Anchors | N
 
 def subtract(
     stream: Stream, term: Tensor, anchors: Anchors | None, backend: str
-) -> tuple[Stream, int]:
+) -> tuple[Stream, Digest]:
     """The stream before ``add``, bit for bit, if the digest is the one that ``add`` returned."""
     if not has_kernels(stream.value):
         return _placeholder(stream), 0
-    value, residual, digest = _KERNELS[backend].subtract(*stream, _align(term, stream.value))
+    value, residual, digest = KERNELS[backend].subtract(*stream, _align(term, stream.value))
     if anchors is not None:
         flatten(value)[anchors.indices] = anchors.values
         residual[anchors.indices] = anchors.residuals
@@ -81,12 +87,12 @@ def can_sample(tensor: Tensor, device: torch.device) -> bool:
     return (dense or (stored > 0 and tensor.is_contiguous())) and has_values(tensor)
 
 
-def digest_samples(tensors: Sequence[Tensor], backend: str) -> int:
+def digest_samples(tensors: Sequence[Tensor], backend: str) -> Digest:
     """A hash of a few elements of each tensor. All must pass ``can_sample``."""
-    return int(_KERNELS[backend].digest_samples(tensors))
+    return KERNELS[backend].digest_samples(tensors) if tensors else 0
 
 
-def digest(tensor: Tensor, backend: str) -> int:
+def digest(tensor: Tensor, backend: str) -> Digest:
     """A hash of every element of a strided tensor. It may depend on the strides."""
     if not has_kernels(tensor):
         return 0
@@ -96,7 +102,8 @@ def digest(tensor: Tensor, backend: str) -> int:
     if tensor.dtype not in _REAL_TYPES:
         tensor = tensor.to(torch.float32)
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return int(_KERNELS[backend].digest_whole(tensor.permute(by_stride).contiguous()))
+    found: Digest = KERNELS[backend].digest_whole(tensor.permute(by_stride).contiguous())
+    return found
 
 
 def _placeholder(stream: Stream) -> Stream:

@@ -81,6 +81,14 @@ def flat_times(times: Tensor, parameter: Tensor) -> Tensor:
     return times.reshape(-1).to(COMPUTE_TYPES[parameter.dtype])
 
 
+def require_rows(blend: Blend, times: Tensor, rows: Tensor) -> tuple[int, int]:
+    """A kernel trusts this shape, of a flat row for each time."""
+    count, size = times.numel(), blend.tensors[0].numel()
+    if rows.shape != (count, size):
+        raise ValueError(f"Expected {count} rows of {size}, but got {tuple(rows.shape)}.")
+    return count, size
+
+
 def new_time_sums(times: Tensor) -> Tensor:
     """Zeros, to which the kernels add the gradient of flat times. Apple's GPUs have no float64."""
     return times.new_zeros(times.numel(), dtype=torch.float32 if times.is_mps else torch.float64)

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapeless.ops.kernels import Kernels
 from tapeless.ops.memory import new_result
-from tapeless.ops.tdp import native, reference
 from tapeless.ops.tdp.blend import Blend, new_gradients
+from tapeless.ops.tdp.trial import trial
 
-KERNELS = {"reference": reference, "native": native}
+KERNELS = Kernels(__package__, trial)
+
+
+def choose(request: str | None, tensors: Sequence[Tensor]) -> str:
+    return KERNELS.choose(request, tensors[0].device, tensors[0].dtype)
 
 
 def evaluate(backend: str, blend: Blend, times: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tapeless.backends import library
 from tapeless.ops.memory import resolved, with_dense_rows
 from tapeless.ops.tdp import reference
-from tapeless.ops.tdp.blend import Blend, Call
+from tapeless.ops.tdp.blend import Blend, Call, require_rows
 
 # `TdpCall` in csrc/kernels.h.
 _CALL = struct.Struct("11q11P")
@@ -63,9 +63,7 @@ def _prepare(
 ) -> Call:
     """With ``results``, the parameters' gradients and the threads' time sums, this is backward."""
     parameter, times = blend.tensors[0], resolved(times).contiguous()
-    count, size = times.numel(), parameter.numel()
-    if rows.shape != (count, size):
-        raise ValueError(f"Expected {count} rows of {size}, but got {tuple(rows.shape)}.")
+    count, size = require_rows(blend, times, rows)
     target = next((each for each in results[:4] if each is not None), parameter)
     arrays = (*blend.tensors, times, rows, *(results or (None,) * 5))
     description = _CALL.pack(

@@ -113,7 +113,7 @@ def _through_root(
 _NORM = Recomputed(
     "tdp_norm",
     "float eps, bool centred",
-    plain=_plain,
+    choose=kernels.choose, plain=_plain,
     shape=_shape,
     forward=_forward,
     backward=_backward,

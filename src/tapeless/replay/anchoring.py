@@ -1,0 +1,72 @@
+"""Where a tape's anchors go under Triton, whose additions do not report back to the host.
+
+They go to a pool on the device, which is read once, when backward begins. No fixed size suits
+every stream, and a forward pass cannot be run again: other processes may be waiting on this one.
+So a sequence's first call does without a pool and counts its anchors, and later calls get room
+for several times the most that it has needed.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tapeless import dry_run, holdings
+from tapeless.errors import ReplayError
+from tapeless.ops.stream import Anchors, Pool, Stream
+from tapeless.replay.step import Branch
+
+_HEADROOM = 4
+# Of the state's elements. A steady stream needs next to none.
+_LEAST_SHARE = 1 / 64
+_LEAST_CAPACITY = 4096
+
+# By a sequence's first branch, the most anchors that it has needed for each element.
+_needs = WeakIdKeyDictionary()
+
+
+def counting_pool(backend: str, like: Tensor, additions: int) -> Pool | None:
+    """For additions that will not be undone, or whose anchors are already known."""
+    return Pool(like, 0, additions) if backend == "triton" else None
+
+
+class Anchoring:
+    def __init__(self, backend: str, steps: Sequence[Branch], streams: Sequence[Stream]) -> None:
+        self.pool: Pool | None = None
+        self._key, self._name = (steps[0].module, steps[0].name) if steps else (None, "")
+        self._elements = sum(each.residual.numel() for each in streams)
+        self._is_needed = backend == "triton" and bool(steps) and self._elements > 0
+        self._receipts: list[object] = []
+        if not self._is_needed:
+            return
+        share = max(_LEAST_SHARE, _HEADROOM * _needs.get(self._key, 0))
+        capacity = max(_LEAST_CAPACITY, int(share * self._elements))
+        most = len(steps) * streams[0].residual.numel()
+        if self._key in _needs or capacity >= most or dry_run.state.is_active:
+            self.pool = Pool(streams[0].residual, min(capacity, most), len(steps))
+            self._receipts = holdings.declare([self.pool.entries])
+
+    def learn(self, anchors: Sequence[Anchors | None], streams: Sequence[Stream]) -> None:
+        """At the end of forward. A step that overflowed says nothing of the usual need."""
+        is_counted = self._is_needed and self.pool is None
+        if is_counted and all(each.value.isfinite().all() for each in streams):
+            self._remember(sum(len(each.indices) for each in anchors if each is not None))
+
+    def harvest(self) -> list[Anchors | None] | None:
+        """Each step's. None if non-finite values overfilled the pool, which must not raise."""
+        assert self.pool is not None
+        anchors, total, non_finite = self.pool.harvest()
+        if not (non_finite or dry_run.state.is_active):
+            self._remember(total)
+        if anchors is None and not non_finite:
+            raise ReplayError(
+                f"The stream that starts at {self._name} grew far more than in earlier calls: "
+                f"undoing it takes {total:,} anchors, and the GPU had room for "
+                f"{self.pool.capacity:,}. If training has not diverged, run the step again, which "
+                "now gets enough room; or pass memory=Recompute()."
+            )
+        self.pool, self._receipts = None, []
+        return anchors
+
+    def _remember(self, count: int) -> None:
+        _needs[self._key] = max(_needs.get(self._key, 0), count / self._elements)

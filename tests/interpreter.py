@@ -1,0 +1,61 @@
+"""Triton's interpreter, made quick enough to run the contract suite."""
+
+import dataclasses
+import functools
+
+import pytest
+from hypothesis import settings
+
+EXAMPLES = 5
+
+
+def prepare(request, monkeypatch):
+    if request.node.get_closest_marker("too_large_to_interpret"):
+        pytest.skip("too large for Triton's interpreter")
+    speed_up()
+    if not request.node.get_closest_marker("real_tiles"):
+        enlarge_tiles(monkeypatch)
+    name = "_hypothesis_internal_use_settings"
+    if (drawn := getattr(request.function, name, None)) is not None:
+        monkeypatch.setattr(request.function, name, settings(drawn, max_examples=EXAMPLES))
+
+
+def enlarge_tiles(monkeypatch):
+    """The interpreter's time goes by the number of tiles, and hardly by their size."""
+    import triton.language as tl
+
+    from tapeless.ops.butterfly import phases
+    from tapeless.ops.fold import triton as fold
+    from tapeless.ops.fold import triton_kernels as fold_kernels
+    from tapeless.ops.stream import triton as stream
+    from tapeless.ops.tdp import triton as tdp
+
+    monkeypatch.setattr(stream, "_BLOCK", 2**14)
+    monkeypatch.setattr(tdp, "_NARROW_TILE", {"TIMES": 16, "COLUMNS": 2**11})
+    monkeypatch.setattr(phases, "_TILE_ROW_BYTES", 2**16)
+    monkeypatch.setattr(phases, "_of_block", phases._of_block.__wrapped__)
+    for module in (fold, fold_kernels):
+        monkeypatch.setattr(module, "LANES", tl.constexpr(256))
+        monkeypatch.setattr(module, "ROW", tl.constexpr(512))
+
+
+@functools.cache
+def speed_up():
+    """Each call of a helper patches the whole language again, though a launch has done so."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, {}
+
+    def patch_once(function):
+        is_standard = function.__module__.startswith("triton.")
+        if is_standard not in patched:
+            patched[is_standard] = patch(function)
+        return patched[is_standard]
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
