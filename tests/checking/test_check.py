@@ -112,7 +112,7 @@ def test_an_inexact_inversion_would_be_caught(monkeypatch):
         return before._replace(value=before.value * 1.01), digest
 
     monkeypatch.setattr(stream, "subtract", inexact)
-    monkeypatch.setattr(saved.Capture, "matches", lambda *_: True)
+    monkeypatch.setattr(saved.Capture, "digest_like", lambda _, first, *__: first.digest)
     blind = Lambda(lambda linear, x: linear(x))
     for weight in blind.parameters():
         nn.init.zeros_(weight)

@@ -1,15 +1,7 @@
 """Two local processes give the gradients of plain autograd on the joined batch."""
 
 import copy
-import datetime
-import json
-import os
-import socket
-import subprocess
-import sys
-import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -26,12 +18,13 @@ from tapeless.equilibrium import Implicit, Propagation, Residual
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 from tapeless.nn import Equilibrium, FoldChain, ReversibleSequence
 
+import ranks
 from blends import LAYERS, layer_by_definition, randomised
 from forces import Tanh, inputs, settled
 from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
 from polygons import SWEEP, by_definition, regular
+from ranks import RANKS
 
-RANKS = 2
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
 
 
@@ -260,45 +253,9 @@ CASES = {
 }
 
 
-def run_cases(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
-        init_method=(folder / "rendezvous").as_uri(),
-        rank=rank,
-        world_size=RANKS,
-        timeout=datetime.timedelta(seconds=60),
-    )
-    outcomes = {}
-    for name, case in CASES.items():
-        torch.manual_seed(0)
-        try:
-            case()
-            outcomes[name] = "passed"
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    # Gloo's threads can abort an interpreter that is shutting down.
-    os._exit(0)
-
-
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": loopback,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    commands = ([sys.executable, __file__, str(rank), str(folder)] for rank in range(RANKS))
-    workers = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0] * RANKS
-    finally:
-        for worker in workers:
-            worker.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+    return ranks.launch(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -308,4 +265,4 @@ def test_two_processes(outcomes, case):
 
 
 if __name__ == "__main__":
-    run_cases(int(sys.argv[1]), Path(sys.argv[2]))
+    ranks.run_cases(CASES)

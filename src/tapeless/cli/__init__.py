@@ -61,4 +61,5 @@ def _load_library() -> None:
 
 
 def _complain(message: str) -> None:
-    print("tapeless:", *message.splitlines(), file=sys.stderr)
+    # In one write, since other processes may share the stream.
+    sys.stderr.write(" ".join(["tapeless:", *message.splitlines()]) + "\n")

@@ -18,6 +18,7 @@ from tapeless.measure.units import format_bytes, format_seconds
 from tapeless.training.job import Job, open_job
 from tapeless.training.report import Report
 from tapeless.training.settings import Settings, flag
+from tapeless.training.team import Dismissed, Team, joined
 
 _LOG_EVERY_SECONDS = 15
 
@@ -45,29 +46,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where the report, loss plot and checkpoint go"
     )
+    parser.add_argument(
+        "--shard",
+        action="store_true",
+        help="under torchrun, divide the weights and optimizer state among the processes (FSDP2)",
+    )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on with the run in --out")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
 
 
 def run(options: argparse.Namespace) -> int:
-    console = Console(markup=False, highlight=False, emoji=False)
+    with joined() as team:
+        try:
+            return _run(options, team)
+        except Dismissed:
+            # After a failing status, torchrun would stop the leader before it has spoken.
+            return 0
+
+
+def _run(options: argparse.Namespace, team: Team) -> int:
+    console = Console(markup=False, highlight=False, emoji=False, quiet=not team.leads)
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
     with open_job(
+        team,
         options.text,
         options.encoding,
         {name: value for name, value in values.items() if value is not None},
         out=options.out,
         resume=options.resume,
         overwrite=options.overwrite,
+        shard=options.shard,
     ) as job:
         with _deferring_signals() as received:
             _show_plan(console, job)
-            _train(console, job, received)
+            stopping_signal = _train(console, job, received)
             job.save()
-        if received:
+        if stopping_signal:
             _show_interruption(console, job)
-            return 128 + received[0]
+            return 128 + stopping_signal if team.leads else 0
         with console.status("Validating and measuring"):
             report = job.finish()
         _show_report(console, report)
@@ -100,7 +117,12 @@ def _deferring_signals() -> Iterator[list[int]]:
         restore()
 
 
-def _train(console: Console, job: Job, received: list[int]) -> None:
+def _train(console: Console, job: Job, received: list[int]) -> int:
+    """Returns the signal that any process has received, or 0."""
+
+    def stopping_signal() -> int:
+        return job.trainer.team.highest(max(received, default=0))
+
     trainer, steps = job.trainer, job.trainer.settings.steps
     columns = (
         progress.TextColumn("Training"),
@@ -112,7 +134,7 @@ def _train(console: Console, job: Job, received: list[int]) -> None:
     logged = time.monotonic()
     with progress.Progress(*columns, console=console, refresh_per_second=4) as bar:
         task = bar.add_task("", total=steps, completed=trainer.steps_done)
-        while trainer.steps_done < steps and not received:
+        while trainer.steps_done < steps and not stopping_signal():
             job.step()
             loss = f"loss {statistics.fmean(trainer.losses[-20:]):.3f}"
             if trainer.unconverged_steps:
@@ -122,6 +144,7 @@ def _train(console: Console, job: Job, received: list[int]) -> None:
             if not console.is_interactive and time.monotonic() - logged > _LOG_EVERY_SECONDS:
                 console.print(f"step {trainer.steps_done}/{steps}  {loss}")
                 logged = time.monotonic()
+    return stopping_signal()
 
 
 def _show_plan(console: Console, job: Job) -> None:
@@ -133,6 +156,10 @@ def _show_plan(console: Console, job: Job) -> None:
     console.print(
         f"Model  {settings.title}, {weights:,} parameters, {settings.precision} on {trainer.device}"
     )
+    if trainer.team.is_launched:
+        method = "FSDP2" if trainer.placement.is_sharded else "DDP"
+        processes = "1 process" if trainer.team.size == 1 else f"{trainer.team.size} processes"
+        console.print(f"Batch  {settings.batch} windows, divided among {processes} under {method}")
     if trainer.steps_done:
         console.print(f"Resuming after step {trainer.steps_done}")
 
@@ -140,7 +167,11 @@ def _show_plan(console: Console, job: Job) -> None:
 def _show_interruption(console: Console, job: Job) -> None:
     advice = "Nothing was saved, as there is no --out."
     if job.folder is not None:
-        advice = f"To go on: tapeless train --out {shlex.quote(str(job.folder.path))} --resume"
+        command = f"tapeless train --out {shlex.quote(str(job.folder.path))} --resume"
+        if (team := job.trainer.team).is_launched:
+            shard = " --shard" if job.trainer.placement.is_sharded else ""
+            command = f"torchrun --nproc-per-node {team.local_size} -m {command}{shard}"
+        advice = f"To go on: {command}"
     console.print(f"Stopped after step {job.trainer.steps_done}. {advice}", soft_wrap=True)
 
 
@@ -168,6 +199,8 @@ def _show_report(console: Console, report: Report) -> None:
             sizes = map(format_bytes, (cost.peak_bytes, cost.activation_bytes))
             table.add_row(name, *sizes, format_seconds(cost.step_seconds))
     console.print(table)
+    if report.processes > 1:
+        console.print("These figures are the first process's, on its part of a batch.")
 
 
 def _show_convergence(console: Console, report: Report) -> None:

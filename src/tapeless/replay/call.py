@@ -130,7 +130,9 @@ class Call:
 
         return record.replay(state, verify, fill=fill)
 
-    def _digest(self, tensors: Sequence[Tensor], tile: int) -> list[tuple[torch.Size, stream.Digest]]:
+    def _digest(
+        self, tensors: Sequence[Tensor], tile: int
+    ) -> list[tuple[torch.Size, stream.Digest]]:
         passed_on = self._passed_on[tile]
         return [
             (each.shape, 0 if index in passed_on else _digest_of(each))

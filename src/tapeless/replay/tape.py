@@ -66,7 +66,10 @@ class Tape:
         self._parked, self._streams = Parked([*itertools.chain(*self._streams)]), []
 
     def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
-        record, first_node = Record(step, settings, self._backend, self._verifier), next_node_number()
+        record, first_node = (
+            Record(step, settings, self._backend, self._verifier),
+            next_node_number(),
+        )
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
         rebuild_on_arrival(term, first_node, self.rebuild, index)

@@ -45,9 +45,9 @@ class Checkpoint:
                 "the same order, or start a new run."
             )
         try:
-            trainer.result.load_state_dict(self._section("model."))
+            trainer.result.load_state_dict(self._weights("model.", trainer))
             if trainer.model is not trainer.result:
-                trainer.model.load_state_dict(self._section("latest."))
+                trainer.model.load_state_dict(self._weights("latest.", trainer))
             trainer.optimizer.load_state_dict(self._optimizer_state(trainer))
             if self.scaler:
                 trainer.scaler.load_state_dict(self.scaler)
@@ -61,16 +61,24 @@ class Checkpoint:
         names = (name for name in self.tensors if name.startswith(prefix))
         return {name.removeprefix(prefix): self.tensors[name] for name in names}
 
+    def _weights(self, prefix: str, trainer: Trainer) -> dict[str, Tensor]:
+        saved = self._section(prefix)
+        return {name: trainer.placement.own_part(tensor) for name, tensor in saved.items()}
+
     def _optimizer_state(self, trainer: Trainer) -> dict[str, Any]:
         saved, state = self._section("optimizer."), trainer.optimizer.state_dict()
         # The optimizer has no state until its first step.
         for index, (name, weight) in enumerate(trainer.model.named_parameters() if saved else ()):
-            moments = {key: saved[f"{name}.{key}"].view_as(weight) for key in _MOMENTS}
+            moments = {
+                key: trainer.placement.own_part(saved[f"{name}.{key}"].view(weight.shape))
+                for key in _MOMENTS
+            }
             state["state"][index] = {"step": saved[f"{name}.step"].view(()), **moments}
         return state
 
 
 def save(path: Path, trainer: Trainer, source: TextSource) -> None:
+    """The file has whole tensors, however many processes share them."""
     tensors = {f"model.{name}": tensor for name, tensor in trainer.result.state_dict().items()}
     if trainer.model is not trainer.result:
         tensors |= {f"latest.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
@@ -87,7 +95,11 @@ def save(path: Path, trainer: Trainer, source: TextSource) -> None:
         "text_sha256": trainer.corpus.sha256,
         "scaler": trainer.scaler.state_dict(),
     }
-    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header)}))
+    whole = {name: trainer.placement.whole(tensor) for name, tensor in tensors.items()}
+    with trainer.team.agreeing():
+        if trainer.team.leads:
+            metadata = {_METADATA_KEY: json.dumps(header)}
+            write_atomically(path, safetensors.torch.save(whole, metadata))
 
 
 def load(path: Path) -> Checkpoint:

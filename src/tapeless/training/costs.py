@@ -22,7 +22,10 @@ _Batch = tuple[torch.Tensor, torch.Tensor]
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one forward and backward pass, above the weights, gradients and optimizer state."""
+    """Of one forward and backward pass, above the weights, gradients and optimizer state.
+
+    Of several processes, it is the leader's, on its share of a batch.
+    """
 
     peak_bytes: int
     activation_bytes: int
@@ -33,7 +36,7 @@ class Cost:
 def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     """This model's cost and plain autograd's, which is None if it would not fit in memory."""
     model, is_plain = trainer.model, False
-    batch = trainer.corpus.batch(0)
+    batch = trainer.own_batch(0)
     steps = {"own": functools.partial(_own_step, trainer, batch)}
     if isinstance(model, EquilibriumTransformer):
         if _storing_fits(trainer, FREE_SOLVER.max_steps):
@@ -44,7 +47,7 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     else:
         is_plain = True
     memory = {name: footprint_of(each) for name, each in steps.items()}
-    rounds = max(1, min(15, int(_TIMING_SECONDS / time_once(steps["own"]))))
+    rounds = trainer.team.highest(max(1, min(15, int(_TIMING_SECONDS / time_once(steps["own"])))))
     timings = time_interleaved(steps, rounds)
     costs = {
         name: Cost(each.peak_bytes, each.rise.activations, timings[name].median)
@@ -68,22 +71,27 @@ def _stored_step(trainer: Trainer, batch: _Batch, model: ReversibleTransformer) 
 def _unrolled_step(trainer: Trainer, batch: _Batch, model: EquilibriumTransformer) -> None:
     """Backpropagation through the model's plain steps, to the tolerance of its own solver."""
     tokens, targets = (each.to(trainer.device) for each in batch)
-    with trainer.autocast():
-        z = x = model.embed(tokens)
-        for _ in range(FREE_SOLVER.max_steps):
-            force = model.force(z, x)
-            z = torch.add(z, force, alpha=model.block.plain_step)
-            if force.detach().norm() <= FREE_SOLVER.tolerance(z.dtype) * z.detach().norm():
-                break
-        loss = language.mean_loss(model.head(z), targets)
-    assert loss is not None
-    loss.backward()
+    with trainer.placement.gathered(model):
+        with trainer.autocast():
+            loss = language.mean_loss(model.head(_unrolled(model, model.embed(tokens))), targets)
+        assert loss is not None
+        loss.backward()
+
+
+def _unrolled(model: EquilibriumTransformer, x: torch.Tensor) -> torch.Tensor:
+    z = x
+    for _ in range(FREE_SOLVER.max_steps):
+        force = model.force(z, x)
+        z = torch.add(z, force, alpha=model.block.plain_step)
+        if force.detach().norm() <= FREE_SOLVER.tolerance(z.dtype) * z.detach().norm():
+            break
+    return z
 
 
 def _storing_fits(trainer: Trainer, pairs: int) -> bool:
-    settings = trainer.settings
-    stream_bytes = 4 * settings.batch * settings.context * settings.width
-    free = psutil.virtual_memory().available
+    settings, team = trainer.settings, trainer.team
+    stream_bytes = 4 * settings.batch / team.size * settings.context * settings.width
+    free = psutil.virtual_memory().available // team.local_size
     if trainer.device.type == "cuda":
         free = torch.cuda.mem_get_info(trainer.device)[0]
-    return _STREAMS_STORED_PER_PAIR * pairs * stream_bytes < free / 2
+    return not team.highest(_STREAMS_STORED_PER_PAIR * pairs * stream_bytes >= free / 2)

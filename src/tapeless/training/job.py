@@ -1,11 +1,12 @@
 """Starting or resuming a run, and keeping its checkpoint fresh."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapeless.errors import CommandError
 from tapeless.files import write_figure, write_json
@@ -15,6 +16,7 @@ from tapeless.training.corpus import Corpus
 from tapeless.training.folder import RunFolder
 from tapeless.training.report import Report
 from tapeless.training.settings import Settings, flag
+from tapeless.training.team import Team
 from tapeless.training.text import default_text, read_texts
 from tapeless.training.trainer import Trainer
 
@@ -34,7 +36,8 @@ class Job:
 
     def step(self) -> None:
         self.trainer.step()
-        if time.monotonic() >= self._next_save:
+        team = self.trainer.team
+        if self.folder and team.highest(team.leads and time.monotonic() >= self._next_save):
             self.save()
 
     def save(self) -> None:
@@ -46,14 +49,22 @@ class Job:
 
     def finish(self) -> Report:
         report = Report.of(self.trainer)
-        if self.folder is not None:
+        if self.folder is not None and self.trainer.team.leads:
             write_figure(self.folder.plot, report.figure())
             write_json(self.folder.report, report.document())
         return report
 
 
+class _Inputs(NamedTuple):
+    settings: Settings
+    source: TextSource
+    text: bytes
+    saved: checkpoint.Checkpoint | None
+
+
 @contextmanager
 def open_job(
+    team: Team,
     paths: Sequence[Path],
     encoding: str | None,
     options: dict[str, Any],
@@ -61,37 +72,50 @@ def open_job(
     out: Path | None,
     resume: bool,
     overwrite: bool,
+    shard: bool,
 ) -> Iterator[Job]:
     """``options`` are the settings that the user gave. Bad input leaves the folder untouched."""
     folder = None if out is None else RunFolder(out)
     if folder is None and (resume or overwrite):
-        raise CommandError("--resume and --overwrite need --out, the run's folder.")
-    saved = folder.load() if folder is not None and resume else None
+        team.fail("--resume and --overwrite need --out, the run's folder.")
+    read = functools.partial(_read_inputs, paths, encoding, options, folder if resume else None)
+    settings, source, text, saved = team.from_leader(read)
+    with team.agreeing():
+        corpus = Corpus(text, settings)
+    job = Job(Trainer(settings, corpus, team, shard=shard), source, folder)
+    with team.agreeing():
+        if saved is not None:
+            saved.restore(job.trainer)
+    del saved
+    if job.trainer.steps_done > settings.steps:
+        team.fail(
+            f"The run has already done {job.trainer.steps_done} steps; --steps cannot be lower."
+        )
 
+    with ExitStack() as stack:
+        with team.agreeing():
+            if folder is not None and team.leads:
+                stack.enter_context(folder.claimed())
+                if not (resume or overwrite):
+                    folder.refuse_if_used()
+                if overwrite:
+                    folder.discard_results()
+        job.save()
+        yield job
+
+
+def _read_inputs(
+    paths: Sequence[Path], encoding: str | None, options: dict[str, Any], resumed: RunFolder | None
+) -> _Inputs:
+    saved = None if resumed is None else resumed.load()
     settings = Settings.for_new_run(options) if saved is None else _resumed(saved.settings, options)
     settings.refuse_unused(options)
     if saved is not None and not paths:
         paths, encoding = list(map(Path, saved.source.paths)), encoding or saved.source.encoding
     source = TextSource([str(path.absolute()) for path in paths], encoding)
-    text = read_texts(paths, encoding) if paths else default_text()
-    job = Job(Trainer(settings, Corpus(text, settings)), source, folder)
-    if saved is not None:
-        saved.restore(job.trainer)
-        del saved
-    if job.trainer.steps_done > settings.steps:
-        raise CommandError(
-            f"The run has already done {job.trainer.steps_done} steps; --steps cannot be lower."
-        )
-
-    with ExitStack() as stack:
-        if folder is not None:
-            stack.enter_context(folder.claimed())
-            if not (resume or overwrite):
-                folder.refuse_if_used()
-            if overwrite:
-                folder.discard_results()
-            job.save()
-        yield job
+    return _Inputs(
+        settings, source, read_texts(paths, encoding) if paths else default_text(), saved
+    )
 
 
 def _resumed(saved: Settings, options: dict[str, Any]) -> Settings:

@@ -1,7 +1,8 @@
 """The models that ``tapeless train`` offers, and how each is best trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -20,6 +21,8 @@ _SHARPNESS = 2.0
 @dataclass(frozen=True)
 class Recipe:
     build: Callable[[Settings], LanguageModel]
+    units: Callable[[Any], Sequence[nn.Module]]
+    """The parts of a built model that FSDP2 gathers one at a time."""
     momentum: float = 0.9
     embedding_gain: float = 1.0
     """Embeddings that start at unit size need a higher learning rate than the matrices."""
@@ -52,7 +55,12 @@ def _sizes(settings: Settings) -> tuple[int, int, int, int]:
 
 
 RECIPES = {
-    "reversible": Recipe(_reversible),
-    "equilibrium": Recipe(_equilibrium, momentum=0.8, embedding_gain=3, averages=True),
-    "ordinary": Recipe(_ordinary, momentum=0.8, embedding_gain=3, averages=True),
+    "reversible": Recipe(_reversible, lambda model: model.stack.blocks),
+    # The solvers' steps differ between processes, so no step may wait for a shard.
+    "equilibrium": Recipe(
+        _equilibrium, lambda model: (), momentum=0.8, embedding_gain=3, averages=True
+    ),
+    "ordinary": Recipe(
+        _ordinary, lambda model: model.branches, momentum=0.8, embedding_gain=3, averages=True
+    ),
 }

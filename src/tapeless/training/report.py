@@ -35,6 +35,8 @@ class Report:
     unconverged_steps: list[int]
     """Counted from 1: the steps in which a solve fell short for any window."""
     unconverged_validation_windows: int
+    processes: int
+    sharded: bool
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Report":
@@ -54,6 +56,8 @@ class Report:
             training_losses=trainer.losses,
             unconverged_steps=trainer.unconverged_steps,
             unconverged_validation_windows=unconverged_windows,
+            processes=trainer.team.size,
+            sharded=trainer.placement.is_sharded,
         )
 
     def document(self) -> dict[str, Any]:

@@ -3,18 +3,16 @@
 import copy
 import math
 
-import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tapeless.backends.environment import device_failure
-from tapeless.errors import CommandError
-from tapeless.measure.units import format_bytes
 from tapeless.models import EquilibriumTransformer, ModelOutput
 from tapeless.models.language import IGNORED, LanguageModel
 from tapeless.training.corpus import Corpus
+from tapeless.training.placement import Placement
 from tapeless.training.recipes import RECIPES
-from tapeless.training.settings import PRECISIONS, VOCABULARY, Settings
+from tapeless.training.settings import PRECISIONS, Settings
+from tapeless.training.team import Team
 
 _WARM_UP_STEPS = 50
 _DECAY_START = 200
@@ -26,17 +24,25 @@ _SAMPLE_TEMPERATURE = 0.7
 
 
 class Trainer:
-    def __init__(self, settings: Settings, corpus: Corpus) -> None:
+    """Each of a team's processes takes its share of every batch, so their number is no setting."""
+
+    def __init__(
+        self, settings: Settings, corpus: Corpus, team: Team = Team(), *, shard: bool = False
+    ) -> None:
         self.settings = settings
         self.corpus = corpus
-        self.device = _usable_device(settings.device)
-        _refuse_if_too_large(settings)
+        self.team = team
+        self.placement = Placement(settings, team, shard=shard)
+        self.device = self.placement.device
         torch.manual_seed(settings.seed)
         self._recipe = RECIPES[settings.model]
         # Built on the CPU, so that a seed gives the same weights on every device.
-        self.model = self._recipe.build(settings).to(self.device)
+        self.model = self._recipe.build(settings)
         # What is validated, sampled and saved for use.
         self.result = copy.deepcopy(self.model) if self._recipe.averages else self.model
+        for model in dict.fromkeys((self.model, self.result)):
+            self.placement.place(model, self._recipe.units(model))
+        self._training_model = self.placement.averaging(self.model)
         # Every model has its two embeddings first, so checkpoints can number weights in its order.
         weights = list(self.model.parameters())
         self.optimizer = torch.optim.AdamW(
@@ -57,9 +63,12 @@ class Trainer:
     def step(self) -> None:
         """A step whose solves fell short is still taken: its penalty is what restores them."""
         self.optimizer.zero_grad()
-        loss, penalty = self.objective(*self.corpus.batch(self.steps_done))
-        value = self._finite(loss.item())
-        self.scaler.scale(loss + penalty).backward()
+        tokens, targets = self.own_batch(self.steps_done)
+        loss, penalty = self.objective(tokens, targets)
+        share = len(tokens) / self.settings.batch
+        value = self._finite(*self.team.total(loss.item() * share))
+        # The processes' gradients are averaged, and their shares may differ.
+        self.scaler.scale((loss + penalty) * (share * self.team.size)).backward()
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         embeddings, others = self.optimizer.param_groups
@@ -68,29 +77,39 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.losses.append(value)
-        if _unconverged_samples(self.model):
+        if self.team.highest(_unconverged_samples(self.model)):
             self.unconverged_steps.append(self.steps_done)
         if self.result is not self.model:
             self._average()
 
+    def own_batch(self, step: int) -> tuple[Tensor, Tensor]:
+        tokens, targets = self.corpus.batch(step)
+        rows = self.team.share(len(tokens))
+        return tokens[rows], targets[rows]
+
     def objective(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the penalty."""
-        output = self._call(self.model, tokens, targets)
+        output = self._call(self._training_model, tokens, targets)
         assert output.loss is not None
         return output.loss, output.penalty
 
     @torch.no_grad()
     def validate(self) -> tuple[float, int]:
         """The loss in nats per byte, and the number of windows whose solve did not converge."""
-        total, count, unconverged = 0.0, 0, 0
+        sums = (0.0, 0.0, 0.0)
         for tokens, targets in self.corpus.validation_batches():
-            loss = self._call(self.result, tokens, targets).loss
+            own = self.team.share(len(tokens))
+            has_rows = own.start < own.stop
+            # A process with no rows still holds shards that the others need.
+            rows = own if has_rows else slice(1)
+            loss = self._call(self.result, tokens[rows], targets[rows]).loss
             assert loss is not None
-            scored = int((targets != IGNORED).sum())
-            total += loss.item() * scored
-            count += scored
-            unconverged += _unconverged_samples(self.result)
-        return self._finite(total / count), unconverged
+            if has_rows:
+                scored = int((targets[rows] != IGNORED).sum())
+                unconverged = _unconverged_samples(self.result)
+                sums = (sums[0] + loss.item() * scored, sums[1] + scored, sums[2] + unconverged)
+        total, count, windows = self.team.total(*sums)
+        return self._finite(total / count), int(windows)
 
     def sample(self) -> str:
         """The start of the validation text, continued by the model."""
@@ -102,7 +121,7 @@ class Trainer:
             )
         return bytes(tokens[0].tolist()).decode(errors="replace")
 
-    def _call(self, model: LanguageModel, tokens: Tensor, targets: Tensor) -> ModelOutput:
+    def _call(self, model: nn.Module, tokens: Tensor, targets: Tensor) -> ModelOutput:
         with self.autocast():
             output: ModelOutput = model(tokens.to(self.device), targets.to(self.device))
         return output
@@ -126,7 +145,7 @@ class Trainer:
 
     def _finite(self, loss: float) -> float:
         if not math.isfinite(loss):
-            raise CommandError(
+            self.team.fail(
                 f"Training diverged: the loss is {loss} after {self.steps_done} steps. Use a lower "
                 "--learning-rate, or --precision float32."
             )
@@ -139,25 +158,3 @@ def _unconverged_samples(model: LanguageModel) -> int:
         return 0
     reports = filter(None, (model.forward_report, model.backward_report))
     return int(torch.stack([~report.converged for report in reports]).any(0).sum())
-
-
-def _usable_device(name: str) -> torch.device:
-    if (reason := device_failure(name)) is not None:
-        raise CommandError(f"Cannot use --device {name} ({reason}). Try --device cpu.")
-    return torch.device(name)
-
-
-def _refuse_if_too_large(settings: Settings) -> None:
-    """The system would kill the process rather than refuse the memory."""
-    width, tokens = settings.width, settings.batch * settings.context
-    weights = 12 * settings.depth * width**2 + (2 * VOCABULARY + settings.context) * width
-    needed = 4 * weights
-    if torch.device(settings.device).type == "cpu":
-        # Weights, gradients and two moments; and the least that activations and logits take.
-        streams = {"reversible": 10, "equilibrium": 40, "ordinary": 16 * settings.depth}
-        needed = 4 * (4 * weights + tokens * (streams[settings.model] * width + 2 * VOCABULARY))
-    if needed > (total := psutil.virtual_memory().total):
-        raise CommandError(
-            f"This run needs over {format_bytes(needed)} of memory, and the machine has "
-            f"{format_bytes(total)}. Lower --width, --depth, --batch or --context."
-        )

@@ -47,7 +47,7 @@ def backward(
     of_twiddle = torch.empty_like(run.twiddle) if wanted[0] else None
     of_x = x.new_empty(first_level.shape if wanted[1] else (layout.rows, 0))
     sums_stacks = wanted[1] and layout.input_stacks != layout.stacks
-    levels = max(run.last if wanted[0] else min(run.last, 1), sums_stacks)
+    levels = max(run.last if wanted[0] else min(run.last, 1), int(sums_stacks))
     chunks = run.chunks(levels, first_level, gradient, of_x)
     for count, (scratch, level, incoming, result) in enumerate(chunks):
         sources = [level, *scratch]
@@ -86,7 +86,9 @@ class _Run:
             yield scratch[:, : len(parts[0])], *parts
 
     def forward(self, index: int, source: Tensor, target: Tensor) -> None:
-        self._launch(triton_kernels.forward, index, len(source), *map(self._array, (source, target)))
+        self._launch(
+            triton_kernels.forward, index, len(source), *map(self._array, (source, target))
+        )
 
     def backward(
         self,

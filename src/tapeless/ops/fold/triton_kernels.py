@@ -278,7 +278,9 @@ def _own_rows(scratch: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _neighbours(vertex: tl.tensor, vertices: tl.tensor) -> tl.tuple:
-    return tl.where(vertex == 0, vertices, vertex) - 1, tl.where(vertex + 1 < vertices, vertex + 1, 0)
+    return tl.where(vertex == 0, vertices, vertex) - 1, tl.where(
+        vertex + 1 < vertices, vertex + 1, 0
+    )
 
 
 @triton.jit

@@ -48,7 +48,9 @@ class Pool:
         anchors: list[Anchors | None] = []
         first = 0
         for count, dtypes in zip(counts, self._dtypes, strict=False):
-            anchors.append(_anchors(self.entries[first : first + count], *dtypes) if count else None)
+            anchors.append(
+                _anchors(self.entries[first : first + count], *dtypes) if count else None
+            )
             first += count
         return Harvest(anchors, total, non_finite)
 

@@ -158,5 +158,11 @@ def _for_sums(result: Tensor) -> Tensor:
 
 
 _LINEAR = Recomputed(
-    "tdp_linear", "", choose=kernels.choose, plain=_plain, shape=_shape, forward=_forward, backward=_backward
+    "tdp_linear",
+    "",
+    choose=kernels.choose,
+    plain=_plain,
+    shape=_shape,
+    forward=_forward,
+    backward=_backward,
 )

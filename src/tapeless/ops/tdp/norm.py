@@ -113,7 +113,8 @@ def _through_root(
 _NORM = Recomputed(
     "tdp_norm",
     "float eps, bool centred",
-    choose=kernels.choose, plain=_plain,
+    choose=kernels.choose,
+    plain=_plain,
     shape=_shape,
     forward=_forward,
     backward=_backward,

@@ -74,5 +74,11 @@ def _backward(
 
 
 TDP = Recomputed(
-    "tdp", "int slope_offset", choose=kernels.choose, plain=_plain, shape=_shape, forward=_forward, backward=_backward
+    "tdp",
+    "int slope_offset",
+    choose=kernels.choose,
+    plain=_plain,
+    shape=_shape,
+    forward=_forward,
+    backward=_backward,
 )

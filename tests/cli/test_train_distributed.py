@@ -1,0 +1,268 @@
+"""Two processes train as one does, and their checkpoints are interchangeable."""
+
+import contextlib
+import functools
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from tapeless.cli import main, train
+from tapeless.errors import CommandError
+from tapeless.training import checkpoint, costs, placement, trainer
+from tapeless.training.corpus import Corpus
+from tapeless.training.settings import Settings
+from tapeless.training.team import Team
+from tapeless.training.trainer import Trainer
+
+import ranks
+from helpers import relative_error
+from ranks import RANKS
+from runs import TEXT, report_of
+
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
+
+# Neither the batch nor the width divides evenly, and the last validation batch has one window.
+SIZES = {"width": 9, "heads": 3, "context": 16, "batch": 5}
+TINY = [f"--{name}={size}" for name, size in SIZES.items()]
+
+
+def pair():
+    return Team(True, dist.get_rank(), RANKS, dist.get_rank(), RANKS)
+
+
+def command(*arguments, team=None):
+    """Its status and all that it printed."""
+    printed, team = io.StringIO(), team or pair()
+    with (
+        mock.patch.object(train, "joined", lambda: contextlib.nullcontext(team)),
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+    ):
+        return main(["train", *arguments]), printed.getvalue()
+
+
+def together(*arguments):
+    status, printed = command(*arguments)
+    assert status == 0, printed
+    assert ("Validation loss" in printed and "warning" not in printed) == pair().leads
+    assert pair().leads or not printed
+    dist.barrier()
+
+
+def alone(*arguments):
+    assert not pair().leads or command(*arguments, team=Team())[0] == 0
+    dist.barrier()
+
+
+def tensors_of(out):
+    return safetensors.torch.load_file(Path(out, "checkpoint.safetensors"))
+
+
+def gradients_are_those_of_the_joined_batch(model, shard):
+    settings = Settings.for_new_run({"model": model, **SIZES})
+    corpus = Corpus(TEXT.encode(), settings)
+    shared, whole = Trainer(settings, corpus, pair(), shard=shard), Trainer(settings, corpus)
+    shared.step()
+    whole.step()
+    found = [getattr(w.grad, "full_tensor", w.grad.clone)() for w in shared.model.parameters()]
+    assert relative_error(found, [weight.grad for weight in whole.model.parameters()]) < 1e-5
+    assert shared.losses == pytest.approx(whole.losses, rel=1e-6)
+
+
+def a_run_resumes_under_any_number_of_processes(model, *options):
+    start = ["text.txt", *TINY, "--model", model, *options, "--overwrite"]
+    alone(*start, "--out", "whole", "--steps", "8")
+    together(*start, "--out", "parts", "--steps", "2", "--shard")
+    alone("--out", "parts", "--resume", "--steps", "4")
+    together("--out", "parts", "--resume", "--steps", "6", "--shard")
+    together("--out", "parts", "--resume", "--steps", "8")
+    found, expected = tensors_of("parts"), tensors_of("whole")
+    # Adam makes a full step of a gradient that is mere rounding, as a key's bias has.
+    assert_close(found, expected, rtol=1e-3, atol=3e-3)
+    moments = [name for name in expected if name.endswith("exp_avg")]
+    assert relative_error(*([each[name] for name in moments] for each in (found, expected))) < 1e-3
+    report, single = report_of("parts"), report_of("whole")
+    for key in ("validation_loss", "training_losses"):
+        assert report[key] == pytest.approx(single[key], rel=1e-5)
+    assert (report["processes"], report["sharded"], single["processes"]) == (RANKS, False, 1)
+
+
+def an_overflow_in_one_process_skips_the_step_in_both(shard):
+    settings = Settings(depth=1, precision="float16", **SIZES)
+    run = Trainer(settings, Corpus(TEXT.encode(), settings), pair(), shard=shard)
+    if not pair().leads:
+        # The infinite gradient is in a row of the leader's shard.
+        def spoil(module, inputs, output):
+            output.register_hook(lambda g: g.index_fill(-1, torch.tensor([0]), torch.inf))
+
+        run.model.output.register_forward_hook(spoil)
+    scale, before = run.scaler.get_scale(), run.placement.whole(run.model.output.weight).clone()
+    run.step()
+    after = run.placement.whole(run.model.output.weight)
+    assert run.scaler.get_scale() < scale
+    assert not pair().leads or torch.equal(before, after)
+
+
+def the_leader_alone_reports_bad_input():
+    together("text.txt", *TINY, "--depth=1", "--steps=0", "--out=used")
+    for arguments, complaint in {
+        ("missing.txt",): "missing.txt",
+        ("text.txt", "--batch=1"): "cannot be less than their number",
+        ("text.txt", "--context=4096"): "too short",
+        ("text.txt", "--resume"): "need --out",
+        ("text.txt", *TINY, "--out=used"): "already holds a run",
+        ("text.txt", *TINY, "--depth=1", "--learning-rate=1e18"): "diverged",
+    }.items():
+        status, printed = command(*arguments)
+        if pair().leads:
+            assert status == 2
+            assert re.search(f"tapeless: error: .*{complaint}", printed), printed
+        else:
+            assert (status, printed) == (0, "")
+
+
+def a_failure_in_one_process_stops_both():
+    failure = None if pair().leads else "it is on fire"
+    with mock.patch.object(placement, "device_failure", lambda _: failure):
+        status, printed = command("text.txt")
+    assert not pair().leads or (status == 2 and "in process 1: Cannot use --device" in printed)
+    with mock.patch.object(checkpoint, "write_atomically", side_effect=OSError("disk full")):
+        status, printed = command("text.txt", *TINY, "--depth=1", "--out=full", "--shard")
+    assert (status, "disk full" in printed) == ((2, True) if pair().leads else (0, False))
+
+
+def a_signal_to_one_process_stops_both_after_the_same_step():
+    step = Trainer.step
+
+    def interrupted(self):
+        step(self)
+        if self.steps_done == 3 and not pair().leads:
+            signal.raise_signal(signal.SIGTERM)
+
+    with mock.patch.object(Trainer, "step", interrupted):
+        status, printed = command("text.txt", *TINY, "--depth=1", "--out=stopped", "--shard")
+    assert len(tensors_of("stopped")["losses"]) == 3
+    if pair().leads:
+        assert status == 128 + signal.SIGTERM
+        assert "torchrun --nproc-per-node 2 -m tapeless train --out stopped --resume" in printed
+
+
+CASES = {
+    **{
+        f"{model} gradients under {wrapper}": functools.partial(
+            gradients_are_those_of_the_joined_batch, model, wrapper == "fsdp2"
+        )
+        for model in ("reversible", "equilibrium", "ordinary")
+        for wrapper in ("ddp", "fsdp2")
+    },
+    "reversible resumes": lambda: a_run_resumes_under_any_number_of_processes(
+        "reversible", "--depth=2"
+    ),
+    "equilibrium resumes": lambda: a_run_resumes_under_any_number_of_processes("equilibrium"),
+    "overflow under ddp": lambda: an_overflow_in_one_process_skips_the_step_in_both(False),
+    "overflow under fsdp2": lambda: an_overflow_in_one_process_skips_the_step_in_both(True),
+    "bad input": the_leader_alone_reports_bad_input,
+    "one fails": a_failure_in_one_process_stops_both,
+    "one is signalled": a_signal_to_one_process_stops_both_after_the_same_step,
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "text.txt").write_text(TEXT)
+    return ranks.launch(__file__, folder)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes(outcomes, case):
+    for outcome in outcomes:
+        assert outcome[case] == "passed", outcome[case]
+
+
+def torchrun(*arguments, processes=RANKS):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.Popen(
+        [*launcher, "-m", "tapeless", "train", *arguments],
+        env=ranks.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def test_torchrun_shards_a_model_and_one_process_reports():
+    with torchrun("text.txt", *TINY, "--depth=1", "--steps=2", "--out=run", "--shard") as process:
+        printed = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, printed
+    assert printed.count("Validation loss") == 1
+    assert (report_of("run")["processes"], report_of("run")["sharded"]) == (RANKS, True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+def test_an_interrupted_torchrun_resumes_under_three_processes():
+    with torchrun("text.txt", *TINY, "--depth=1", "--steps=1000000", "--out=run") as process:
+        while not Path("run/checkpoint.safetensors").exists() and process.poll() is None:
+            time.sleep(0.1)
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        done = int(re.search(r"Stopped after step (\d+)", process.communicate(timeout=60)[0])[1])
+    with torchrun(
+        "--out=run", "--resume", f"--steps={done + 2}", "--shard", processes=3
+    ) as process:
+        printed = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, printed
+    assert len(report_of("run")["training_losses"]) == done + 2
+
+
+def test_sharding_needs_torchrun(capsys):
+    assert main(["train", "text.txt", "--shard"]) == 2
+    assert "torchrun --nproc-per-node" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "outcome"),
+    [
+        ("cuda", 2, torch.device("cuda:1")),
+        ("cuda", 1, "Lower --nproc-per-node"),
+        ("cuda:0", 2, "with no index"),
+        ("mps", 2, "cannot share gradients on mps"),
+    ],
+)
+def test_each_process_gets_a_device_of_its_own(monkeypatch, name, count, outcome):
+    monkeypatch.setattr(placement, "device_failure", lambda _: None)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
+    second = Team(True, rank=3, size=4, local_rank=1, local_size=2)
+    if isinstance(outcome, str):
+        with pytest.raises(CommandError, match=outcome):
+            placement._usable_device(name, second)
+    else:
+        assert placement._usable_device(name, second) == outcome
+
+
+@given(st.integers(0, 40), st.integers(1, 9))
+def test_the_shares_cover_a_batch_once_and_evenly(count, size):
+    shares = [range(count)[Team(True, rank, size).share(count)] for rank in range(size)]
+    assert [row for share in shares for row in share] == list(range(count))
+    assert len(shares[0]) - len(shares[-1]) in (0, 1)
+
+
+if __name__ == "__main__":
+    costs._TIMING_SECONDS, trainer._SAMPLE_BYTES = 0, 10
+    ranks.run_cases(CASES)
