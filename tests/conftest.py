@@ -10,6 +10,7 @@ import tapeless
 from tapeless.backends import gpu, library, selection
 
 import interpreter
+import relay
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -39,16 +40,9 @@ def needs_native():
 
 @pytest.fixture
 def needs_triton(request, monkeypatch):
-    """New tensors go where Triton's kernels run: to the GPU, or else to the interpreter's CPU."""
-    device = torch.device("cpu" if gpu.is_interpreting() else "cuda")
-    if reason := selection.obstacle("triton", device):
-        pytest.skip(reason)
-    if device.type == "cpu":
-        interpreter.prepare(request, monkeypatch)
-        yield device
-    else:
-        with device:
-            yield device
+    """Triton's kernels take CPU tensors: in its interpreter, or else by way of the GPU."""
+    pytest.importorskip("triton")
+    (interpreter if gpu.is_interpreting() else relay).prepare(request, monkeypatch)
 
 
 @pytest.fixture(params=["reference", "native", "triton"])

@@ -59,3 +59,6 @@ def speed_up():
         launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # The tensors are on the host already, and these two would hold them in reference cycles.
+    interpreter.GridExecutor._init_args_hst = lambda _, arguments, options: (arguments, options)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None

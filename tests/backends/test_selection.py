@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tapeless
-from tapeless.backends import library, selection
+from tapeless.backends import gpu, library, selection
 from tapeless.nn import ReversibleSequence
 from tapeless.ops.stream import native, reference
 
@@ -40,8 +40,10 @@ def test_a_fallback_warns_once_and_is_still_right(without_library):
         assert selection.select(CPU) == "reference"
 
 
-@pytest.mark.parametrize(("name", "reason"), [("native", "not built"), ("triton", "no Triton")])
-def test_a_back_end_asked_for_by_name_runs_or_raises(without_library, name, reason):
+@pytest.mark.parametrize(("name", "reason"), [("native", "not built"), ("triton", "on CUDA")])
+def test_a_back_end_asked_for_by_name_runs_or_raises(without_library, monkeypatch, name, reason):
+    monkeypatch.delenv(gpu.INTERPRETER_VARIABLE, raising=False)
+    monkeypatch.setattr(gpu, "_is_installed", lambda: True)
     with tapeless.use_backend(name), pytest.raises(tapeless.BackendError, match=reason):
         ReversibleSequence(pairs_of()).double()(sample())
 
@@ -49,6 +51,22 @@ def test_a_back_end_asked_for_by_name_runs_or_raises(without_library, name, reas
 def test_the_native_back_end_refuses_other_devices():
     with tapeless.use_backend("native"), pytest.raises(tapeless.BackendError, match="not on cuda"):
         selection.select(torch.device("cuda"))
+
+
+def test_cuda_gets_triton_if_that_is_installed(without_library, monkeypatch):
+    monkeypatch.setattr(gpu, "_is_installed", lambda: True)
+    assert selection.select(torch.device("cuda")) == "triton"
+    monkeypatch.setattr(gpu, "_is_installed", lambda: False)
+    with pytest.warns(UserWarning, match="Triton is not installed"):
+        assert selection.select(torch.device("cuda")) == "reference"
+
+
+def test_other_devices_get_the_reference(monkeypatch):
+    monkeypatch.setattr(selection, "_reported_fallbacks", set())
+    with pytest.warns(UserWarning, match="not on mps"):
+        assert selection.select(torch.device("mps")) == "reference"
+    with tapeless.use_backend("triton"), pytest.raises(tapeless.BackendError):
+        selection.select(torch.device("mps"))
 
 
 def test_an_unknown_name_is_refused_with_the_choices():

@@ -26,6 +26,10 @@ def bits(tensor):
     return tensor.contiguous().view(INTEGERS[tensor.element_size()])
 
 
+def unsigned(digest):
+    return int(digest) % 2**32
+
+
 def same(left, right):
     return all(torch.equal(bits(a), bits(b)) for a, b in zip(left, right, strict=True))
 
@@ -67,7 +71,7 @@ def test_every_state_comes_back_and_matches_the_reference(kernel, value_type, te
     expected_top, expected_anchors = round_trip(start, terms, "reference")
     assert same(top, expected_top)
     assert anchors == expected_anchors
-    digests = [stream.add(top, terms[0], name)[2] for name in (kernel, "reference")]
+    digests = [unsigned(stream.add(top, terms[0], name)[2]) for name in (kernel, "reference")]
     assert digests[0] == digests[1]
 
 
@@ -147,13 +151,13 @@ def test_digest_sees_one_bit_a_swap_and_paired_sign_flips(kernel, dtype):
         changed = term.clone()
         changed.view(INTEGERS[dtype.itemsize])[index] ^= 1
         variants.append(changed)
-    digests = {stream.add(stream.start(term), each, kernel)[2] for each in variants}
+    digests = {unsigned(stream.add(stream.start(term), each, kernel)[2]) for each in variants}
     assert len(digests) == len(variants)
 
 
 def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel):
     def digest(tensors, name=kernel):
-        return stream.digest_samples(tensors, name)
+        return unsigned(stream.digest_samples(tensors, name))
 
     tensors = [awkward_values(size, dtype) for dtype in DTYPES for size in (1, 63, 129, 5000)]
     assert digest([*tensors, torch.empty(0)]) == digest([*tensors, torch.empty(0)], "reference")
@@ -166,12 +170,12 @@ def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel
 @pytest.mark.parametrize("size", [1, 33, 300_007])
 def test_a_whole_digest_sees_every_element(kernel, dtype, size):
     tensor = torch.randint(2, (size,)).to(dtype)
-    digest = stream.digest(tensor, kernel)
+    digest = unsigned(stream.digest(tensor, kernel))
     assert digest == stream.digest(tensor.clone(), "reference")
     for index in {0, size // 2, size - 1}:
         changed = tensor.clone()
         changed[index] = tensor[index] == 0
-        assert stream.digest(changed, kernel) != digest
+        assert unsigned(stream.digest(changed, kernel)) != digest
 
 
 def test_results_do_not_depend_on_the_thread_count(kernel, threads):

@@ -1,0 +1,100 @@
+"""Triton's kernels with the GPU's own tiles, at sizes that end inside one, against float64."""
+
+import functools
+
+import pytest
+import torch
+
+import tapeless
+from tapeless import ops
+from tapeless.ops import stream
+
+import blends
+import butterflies
+import polygons
+from butterflies import assert_same_function, random, random_twiddle
+
+pytestmark = pytest.mark.real_tiles
+
+TOLERANCES = {8: 1e-12, 4: 1e-5, 2: 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def _on_triton(needs_triton):
+    with tapeless.use_backend("triton"):
+        yield
+
+
+def tolerance(dtype):
+    return TOLERANCES[dtype.to_real().itemsize]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 2049), (torch.bfloat16, 1023), (torch.float16, 1025), (torch.float64, 1)],
+)
+def test_stream(dtype, size):
+    start, *terms = (torch.randn(4, size) * 8.0 ** torch.randint(-9, 4, (4, size))).to(dtype)
+    ours, theirs = stream.start(start), stream.start(start)
+    for term in terms:
+        before, (ours, anchors, digest) = ours, stream.add(ours, term, "triton")
+        theirs, _, expected = stream.add(theirs, term, "reference")
+        undone, repeated = stream.subtract(ours, term, anchors, "triton")
+        torch.testing.assert_close((ours, undone), (theirs, before), rtol=0, atol=0)
+        digests = (digest, repeated, stream.digest(term, "triton"))
+        assert [int(each) % 2**32 for each in digests] == [expected] * 3
+    samples = [stream.digest_samples(terms * 3, name) for name in ("triton", "reference")]
+    assert int(samples[0]) % 2**32 == samples[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "rows", "stacks", "blocks", "tied"),
+    [
+        (torch.float32, 2, 513, 1, 1, False),
+        (torch.bfloat16, 32, 33, 3, 1, True),
+        (torch.float64, 512, 3, 1, 1, True),
+        (torch.complex64, 128, 5, 1, 2, False),
+        (torch.complex128, 256, 3, 1, 1, True),
+    ],
+)
+def test_butterfly(dtype, n, rows, stacks, blocks, tied):
+    arguments = random_twiddle(n, stacks, blocks, tied, dtype), random(rows, 1, n, dtype=dtype)
+    assert_same_function(ops.butterfly, butterflies.by_definition, arguments, tolerance(dtype))
+
+
+def test_a_butterfly_in_chunks_of_rows_that_programs_take_in_turns(monkeypatch):
+    monkeypatch.setattr("tapeless.ops.butterfly.triton._SCRATCH_ELEMENTS", 9 * 256)
+    monkeypatch.setattr("tapeless.ops.butterfly.triton.BUSY_PROGRAMS", 1)
+    layer = tapeless.nn.Butterfly(100, 131, bias=False, dtype=torch.float64)
+    assert_same_function(
+        lambda twiddle, x: torch.func.functional_call(layer, {"twiddle": twiddle}, x),
+        functools.partial(butterflies.layer_by_definition, out_features=131),
+        (layer.twiddle, random(11, 100)),
+        1e-12,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "count"),
+    [(torch.float32, 65, 17), (torch.float64, 1, 33), (torch.bfloat16, 129, 1)],
+)
+@pytest.mark.parametrize("tile", ["narrow", "wide"])
+def test_tdp(monkeypatch, dtype, size, count, tile):
+    if tile == "wide":
+        monkeypatch.setattr("tapeless.ops.tdp.triton._WIDE_SIZE", 0)
+        size += 1024
+    arguments = blends.arguments((size,), count, dtype)
+    assert_same_function(ops.tdp, blends.by_definition, arguments, tolerance(dtype))
+
+
+@pytest.mark.parametrize("memory", polygons.BACKWARDS, ids=polygons.name_of)
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float64, 65), (torch.complex64, 31)])
+def test_folds_that_one_program_takes_in_turns(monkeypatch, memory, dtype, count):
+    monkeypatch.setattr("tapeless.ops.fold.triton._SCRATCH_BYTES", 1)
+    schedule = [0, 2, 4, 1, 3, 0, 4]
+    assert_same_function(
+        lambda x, ratio: ops.fold_chain(x, schedule, ratio=ratio, memory=memory),
+        lambda x, ratio: polygons.by_definition(x, schedule, ratio),
+        (polygons.regular(count, vertices=5, dtype=dtype), polygons.ratios(len(schedule))),
+        100 * tolerance(dtype),
+    )

@@ -1,0 +1,116 @@
+"""Under Triton, anchors and digests stay on the device, and are read once for each backward."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import tapeless
+from tapeless import Invert, Recompute, ReplayError
+from tapeless.nn import ReversibleSequence
+from tapeless.replay import anchoring
+
+from helpers import Lambda, Plain, loss_of, mlp, pairs_of, sample, stateful
+
+READS = ("tolist", "item", "__int__", "__bool__", "__float__", "nonzero", "equal")
+
+
+@pytest.fixture(autouse=True)
+def _on_triton(needs_triton):
+    with tapeless.use_backend("triton"):
+        yield
+
+
+@pytest.fixture
+def small_pools(monkeypatch):
+    monkeypatch.setattr(anchoring, "_LEAST_CAPACITY", 1)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Grows whenever a tensor's values reach Python, in backward too."""
+    seen = []
+    for owner, name in itertools.product((torch.Tensor, torch), READS):
+        if function := getattr(owner, name, None):
+            monkeypatch.setattr(owner, name, lambda *a, f=function: (seen.append(f), f(*a))[1])
+    return seen
+
+
+class Gain(nn.Module):
+    """At a large gain the stream outgrows its digits, which takes anchors."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(0.1, dtype=torch.float64))
+
+    def forward(self, x):
+        return self.gain * x.roll(1, -1)
+
+
+def gaining():
+    branch = Gain()
+    return ReversibleSequence([(branch, branch)] * 3), branch.gain.data
+
+
+def assert_right(model, x):
+    plain = Plain([(pair.f.net, pair.g.net) for pair in model.blocks])
+    gradients = [
+        torch.autograd.grad(each(x).sum(), [x, *model.parameters()]) for each in (model, plain)
+    ]
+    assert_close(*gradients, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize(("memory", "count"), [(Invert(), 2), (Recompute(2), 1)], ids=str)
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_step_reads_as_little_at_any_depth(small_pools, reads, memory, count, depth):
+    model = ReversibleSequence(pairs_of(stateful, depth), memory=memory).double()
+    model(sample()).sum().backward()
+    reads.clear()
+    y = model(sample())
+    assert not reads
+    y.sum().backward()
+    assert len(reads) == count
+
+
+def test_a_growing_stream_is_right_in_its_first_call_and_from_a_pool(small_pools):
+    model, gain = gaining()
+    gain.fill_(1e9)
+    for _ in range(2):
+        assert_right(model, sample())
+    assert anchoring._needs[next(iter(model.blocks)).f.net] > 0.1
+
+
+def test_a_stream_that_outgrows_its_pool_is_refused_and_then_gets_room(small_pools):
+    (model, gain), x = gaining(), sample()
+    assert_right(model, x)
+    gain.fill_(1e9)
+    with pytest.raises(ReplayError, match=r"blocks\.0\.f.*run the step again"):
+        model(x).sum().backward()
+    assert [each.grad for each in (x, *model.parameters())] == [None, None]
+    assert_right(model, x)
+
+
+def test_an_overflow_that_fills_the_pool_gives_nan_for_a_loss_scaler_to_see(small_pools):
+    (model, gain), x = gaining(), sample()
+    assert_right(model, x)
+    gain.fill_(math.inf)
+    gradients = torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
+    assert not any(each.isfinite().any() for each in gradients)
+    gain.fill_(0.1)
+    assert_right(model, x)
+
+
+@pytest.mark.parametrize("memory", [Invert(), Recompute(2)], ids=str)
+@pytest.mark.parametrize("call", [torch.autograd.backward, torch.autograd.grad])
+def test_a_late_verdict_names_the_branch_and_stands(memory, call):
+    count = itertools.count(1)
+    drifting = Lambda(lambda linear, x: linear(x) * next(count))
+    model = ReversibleSequence([(mlp(), mlp()), (mlp(), drifting)], memory=memory).double()
+    x = sample()
+    loss = loss_of(model(x))
+    for _ in range(2):
+        with pytest.raises(ReplayError, match=r"blocks\.1\.g gave a different output"):
+            call(loss, inputs=x, retain_graph=True)
