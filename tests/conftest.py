@@ -45,6 +45,11 @@ def needs_triton(request, monkeypatch):
     (interpreter if gpu.is_interpreting() else relay).prepare(request, monkeypatch)
 
 
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setattr(gpu, "_is_installed", lambda: False)
+
+
 @pytest.fixture(params=["reference", "native", "triton"])
 def backend(request):
     if request.param != "reference":

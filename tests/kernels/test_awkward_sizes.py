@@ -1,6 +1,7 @@
 """Triton's kernels with the GPU's own tiles, at sizes that end inside one, against float64."""
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -23,6 +24,10 @@ TOLERANCES = {8: 1e-12, 4: 1e-5, 2: 2e-2}
 def _on_triton(needs_triton):
     with tapeless.use_backend("triton"):
         yield
+
+
+def launches(operator):
+    return importlib.import_module(f"tapeless.ops.{operator}.triton")
 
 
 def tolerance(dtype):
@@ -63,8 +68,8 @@ def test_butterfly(dtype, n, rows, stacks, blocks, tied):
 
 
 def test_a_butterfly_in_chunks_of_rows_that_programs_take_in_turns(monkeypatch):
-    monkeypatch.setattr("tapeless.ops.butterfly.triton._SCRATCH_ELEMENTS", 9 * 256)
-    monkeypatch.setattr("tapeless.ops.butterfly.triton.BUSY_PROGRAMS", 1)
+    monkeypatch.setattr(launches("butterfly"), "_SCRATCH_ELEMENTS", 9 * 256)
+    monkeypatch.setattr(launches("butterfly"), "BUSY_PROGRAMS", 1)
     layer = tapeless.nn.Butterfly(100, 131, bias=False, dtype=torch.float64)
     assert_same_function(
         lambda twiddle, x: torch.func.functional_call(layer, {"twiddle": twiddle}, x),
@@ -81,7 +86,7 @@ def test_a_butterfly_in_chunks_of_rows_that_programs_take_in_turns(monkeypatch):
 @pytest.mark.parametrize("tile", ["narrow", "wide"])
 def test_tdp(monkeypatch, dtype, size, count, tile):
     if tile == "wide":
-        monkeypatch.setattr("tapeless.ops.tdp.triton._WIDE_SIZE", 0)
+        monkeypatch.setattr(launches("tdp"), "_WIDE_SIZE", 0)
         size += 1024
     arguments = blends.arguments((size,), count, dtype)
     assert_same_function(ops.tdp, blends.by_definition, arguments, tolerance(dtype))
@@ -90,7 +95,7 @@ def test_tdp(monkeypatch, dtype, size, count, tile):
 @pytest.mark.parametrize("memory", polygons.BACKWARDS, ids=polygons.name_of)
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float64, 65), (torch.complex64, 31)])
 def test_folds_that_one_program_takes_in_turns(monkeypatch, memory, dtype, count):
-    monkeypatch.setattr("tapeless.ops.fold.triton._SCRATCH_BYTES", 1)
+    monkeypatch.setattr(launches("fold"), "_SCRATCH_BYTES", 1)
     schedule = [0, 2, 4, 1, 3, 0, 4]
     assert_same_function(
         lambda x, ratio: ops.fold_chain(x, schedule, ratio=ratio, memory=memory),

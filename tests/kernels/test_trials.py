@@ -1,5 +1,6 @@
 """A kernel is chosen automatically only after it has agreed with the reference on that device."""
 
+import sys
 import warnings
 
 import pytest
@@ -48,8 +49,8 @@ OPERATORS = {
 def _as_on_a_new_gpu(needs_triton, monkeypatch):
     monkeypatch.setattr(selection, "resolve", lambda name, device: name or "triton")
     monkeypatch.setattr(selection, "_reported_fallbacks", set())
-    monkeypatch.setattr("tapeless.ops.tdp.triton._WIDE_SIZE", 100)
-    monkeypatch.setattr("tapeless.ops.tdp.trial._SIZES", (77, 112))
+    monkeypatch.setattr(TDP["triton"], "_WIDE_SIZE", 100)
+    monkeypatch.setattr(sys.modules["tapeless.ops.tdp.trial"], "_SIZES", (77, 112))
     for kernels, _, _ in OPERATORS.values():
         monkeypatch.setattr(kernels, "_faults", {})
 

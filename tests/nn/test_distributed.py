@@ -1,6 +1,8 @@
 """Two local processes give the gradients of plain autograd on the joined batch."""
 
 import copy
+import functools
+import importlib.util
 import warnings
 from unittest import mock
 
@@ -13,15 +15,17 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from tapeless import Invert, Recompute, TapelessError, slim
-from tapeless.equilibrium import Implicit, Propagation, Residual
+import tapeless
+from tapeless import Invert, Recompute, Store, TapelessError, slim
+from tapeless.equilibrium import Anderson, Implicit, Propagation, Residual
+from tapeless.measure.allocations import peak_bytes
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
-from tapeless.nn import Equilibrium, FoldChain, ReversibleSequence
+from tapeless.nn import Chain, Equilibrium, FoldChain, ReversibleSequence
 
 import ranks
 from blends import LAYERS, layer_by_definition, randomised
 from forces import Tanh, inputs, settled
-from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, sample
+from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, relative_error, sample
 from polygons import SWEEP, by_definition, regular
 from ranks import RANKS
 
@@ -204,7 +208,94 @@ def wrapped_forces_are_refused():
         equilibrium_transformer(fsdp(lambda model: [model.block]), Implicit())
 
 
+def gradients_of(model):
+    gradients = (weight.grad for weight in model.parameters() if weight.requires_grad)
+    return [getattr(each, "full_tensor", each.clone)() for each in gradients]
+
+
+def like_one_process(model, wrap, *batch, loss=lambda y: y.abs().square().mean()):
+    """Other tests compare one process with the definition."""
+    whole = copy.deepcopy(model)
+    wrapped = wrap(model)
+    for _ in range(2):
+        loss(wrapped(*(each.chunk(RANKS)[dist.get_rank()] for each in batch))).backward()
+        loss(whole(*batch)).backward()
+    assert_close(gradients_of(model), gradients_of(whole), rtol=1e-9, atol=1e-9)
+
+
+BUILDERS = {
+    "butterfly": lambda: tapeless.nn.Butterfly(8, 19),
+    "tied butterfly": lambda: tapeless.nn.Butterfly(8, 8, tied=True),
+    "complex butterfly": lambda: tapeless.nn.Butterfly(8, 8, complex=True),
+    "orthogonal butterfly": lambda: tapeless.nn.OrthogonalButterfly(8),
+    "adapter": lambda: tapeless.nn.ButterflyAdapter(nn.Linear(8, 5)),
+    "fft": lambda: tapeless.transforms.fft(8),
+    "hadamard": lambda: tapeless.transforms.hadamard(8),
+    "circulant": lambda: tapeless.transforms.circulant(torch.randn(8)),
+    "chain": lambda: Chain([nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)], memory=Recompute(1)),
+}
+
+
+def any_layer(build, wrap):
+    layer = build().double()
+    dtype = layer.twiddle.dtype if isinstance(layer, tapeless.nn.Butterfly) else torch.float64
+    like_one_process(layer, wrap, torch.randn(4, 8, dtype=dtype))
+
+
+def time_dependent_layers(wrap):
+    x, times = torch.randn(6, 2, 4).double(), torch.randn(6).double()
+    for make in LAYERS.values():
+        like_one_process(randomised(make(4)), wrap, x, times)
+    parameter = tapeless.nn.TimeDependentParameter(torch.zeros(3, 4))
+    like_one_process(randomised(parameter), wrap, times)
+
+
+def a_pretrained_model_with_tied_weights(wrap):
+    import tiny
+
+    model, tokens = tiny.causal(tie_word_embeddings=True).double(), torch.randint(3, 97, (4, 9))
+    whole, own = copy.deepcopy(model), tokens.chunk(RANKS)[dist.get_rank()]
+    wrapped = wrap(slim(model))
+    wrapped(own, labels=own).loss.backward()
+    whole(tokens, labels=tokens).loss.backward()
+    assert relative_error(gradients_of(model), gradients_of(whole)) < 1e-5
+
+
+def solvers_that_take_different_steps(wrap):
+    layer, x = Equilibrium(Tanh().double(), solver=Anderson(tol=1e-12)), inputs().detach()
+    # The second process's samples saturate, and settle at once.
+    x[2:] *= 1e3
+    like_one_process(layer, wrap, x)
+    steps = [None] * RANKS
+    reports = (layer.forward_report, layer.backward_report)
+    dist.all_gather_object(steps, [int(report.steps.max()) for report in reports])
+    assert all(first > second for first, second in zip(*steps, strict=True))
+
+
+def activation_memory_is_flat_under_fsdp():
+    def peak(depth, memory):
+        model = ReversibleTransformer(11, 16, 2, 64, depth, memory=memory)
+        fsdp(lambda model: model.stack.blocks)(model)
+        tokens = torch.randint(11, (16, 64))
+        return peak_bytes(lambda: model(tokens, tokens).loss.backward())
+
+    shallow, deep = peak(2, Invert()), peak(12, Invert())
+    assert deep <= 1.05 * shallow
+    assert peak(12, Store()) > 4 * deep
+
+
+WRAPPERS = {"ddp": ddp(), "fsdp2": fsdp(lambda model: [], reshard_after_forward=True)}
 CASES = {
+    **{
+        f"{name} under {kind}": functools.partial(case, wrap)
+        for name, case in {
+            **{name: functools.partial(any_layer, build) for name, build in BUILDERS.items()},
+            "every time-dependent layer": time_dependent_layers,
+            "different solver steps": solvers_that_take_different_steps,
+        }.items()
+        for kind, wrap in WRAPPERS.items()
+    },
+    "fsdp2, flat memory": activation_memory_is_flat_under_fsdp,
     "wrapped forces are refused": wrapped_forces_are_refused,
     "equilibrium transformer under ddp": lambda: equilibrium_transformer(ddp(), Propagation()),
     "equilibrium transformer under fsdp": lambda: equilibrium_transformer(
@@ -251,6 +342,11 @@ CASES = {
     "slim under fsdp2": lambda: slimmed(fsdp(lambda model: model.layers)),
     "fsdp2, transformer": sharded_transformer,
 }
+if importlib.util.find_spec("transformers"):
+    CASES["tied llama under ddp"] = lambda: a_pretrained_model_with_tied_weights(ddp())
+    CASES["tied llama under fsdp2"] = lambda: a_pretrained_model_with_tied_weights(
+        fsdp(lambda model: model.model.layers)
+    )
 
 
 @pytest.fixture(scope="module")

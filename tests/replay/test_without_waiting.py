@@ -80,7 +80,7 @@ def test_a_growing_stream_is_right_in_its_first_call_and_from_a_pool(small_pools
     gain.fill_(1e9)
     for _ in range(2):
         assert_right(model, sample())
-    assert anchoring._needs[next(iter(model.blocks)).f.net] > 0.1
+    assert anchoring._needs[model.blocks[0].f] > 0.1
 
 
 def test_a_stream_that_outgrows_its_pool_is_refused_and_then_gets_room(small_pools):
@@ -112,5 +112,5 @@ def test_a_late_verdict_names_the_branch_and_stands(memory, call):
     x = sample()
     loss = loss_of(model(x))
     for _ in range(2):
-        with pytest.raises(ReplayError, match=r"blocks\.1\.g gave a different output"):
+        with pytest.raises(ReplayError, match=r"blocks\.1\.g \(Lambda\) gave a different output"):
             call(loss, inputs=x, retain_graph=True)

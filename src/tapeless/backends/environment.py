@@ -4,6 +4,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import torch
 
 from tapeless.backends import library
@@ -30,6 +31,17 @@ def device_failure(device: torch.device | str) -> str | None:
     except (RuntimeError, AssertionError, ImportError) as error:
         return (str(error) or type(error).__name__).splitlines()[0].split(". ")[0]
     return None
+
+
+def device_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _processor() -> str:

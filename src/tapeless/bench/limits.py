@@ -8,10 +8,11 @@ from torch import Tensor
 
 from tapeless.backends import library
 from tapeless.bench.schema import Trial
+from tapeless.bench.target import is_building_on_cpu
 
 
 def can_spin() -> bool:
-    return torch.get_default_device().type == "cpu" and isinstance(library.load(), library.Library)
+    return is_building_on_cpu() and isinstance(library.load(), library.Library)
 
 
 def arithmetic(multiply_adds: int) -> Trial:

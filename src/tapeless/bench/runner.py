@@ -42,7 +42,7 @@ def run_case(section: str, case: Case, device: torch.device = CPU) -> list[Row]:
             with _noting_failure(row):
                 with building_on(device):
                     trials[name] = make_trial(name)
-                _inspect(trials[name], row, case, expected)
+                _inspect(trials[name], row, case, expected, device)
         if case.rounds:
             sound = [name for name in trials if not rows[name].failed]
             steps = {name: functools.partial(_try_step, trials[name], rows[name]) for name in sound}
@@ -86,9 +86,13 @@ def _try_step(trial: Trial, row: Row) -> None:
             _note(error, row)
 
 
-def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None:
+def _inspect(
+    trial: Trial, row: Row, case: Case, expected: list[Tensor], device: torch.device
+) -> None:
     results: list[Tensor] = []
-    if trial.has_memory:
+    if trial.has_memory and device.type == "cuda":
+        results.extend(result.detach() for result in trial.step())
+    elif trial.has_memory:
         # The first step serves thrice: for the peak, for the results and as the warm-up.
         row.metrics["peak_bytes"] = peak_bytes(
             lambda: results.extend(result.detach() for result in trial.step()), warm_up=False
@@ -104,10 +108,20 @@ def _inspect(trial: Trial, row: Row, case: Case, expected: list[Tensor]) -> None
     elif trial.comparable and (error := relative_error(results, expected)) > case.tolerance:
         row.status, row.note = "mismatch", f"the result differs from the first by {error:.1e}"
     results.clear()
+    if device.type == "cuda":
+        # Not in the first step, which tries kernels and allocates cuBLAS's lasting workspace.
+        row.metrics["peak_bytes"] = _allocators_peak(trial, device)
     if case.saved_bytes:
         row.metrics["saved_bytes"] = footprint_of(trial.step).saved_bytes
-    if case.process_growth:
+    if case.process_growth and device.type == "cpu":
         row.metrics["process_growth_bytes"] = growth_bytes(trial.step)
+
+
+def _allocators_peak(trial: Trial, device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    trial.step()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 @contextmanager

@@ -32,9 +32,14 @@ class Target:
     def describe(self) -> dict[str, str | None]:
         return {
             "device": str(self.device),
+            "device_name": environment.device_name(self.device),
             "requested_device": str(self.requested),
             "device_error": self.error,
         }
+
+
+def is_building_on_cpu() -> bool:
+    return torch.get_default_device().type == "cpu"
 
 
 def building_on(device: torch.device) -> AbstractContextManager[Any]:

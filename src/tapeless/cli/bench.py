@@ -89,7 +89,8 @@ def _measure(
 ) -> bool:
     """Add to ``rows``. Stops and returns False if the device fails on the way."""
     if target.device.type != "cpu":
-        console.print(f"Running on {target.device}.")
+        name = environment.device_name(target.device)
+        console.print(f"Running on {target.device}{f' ({name})' if name else ''}.")
     with building_on(target.device):
         sections = _sections(options)
     if options.plot and not any(section.plots for section in sections):

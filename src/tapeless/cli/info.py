@@ -15,9 +15,13 @@ def run(options: argparse.Namespace) -> int:
     facts = environment.describe()
     rows = {name: facts[name] for name in ("tapeless", "torch", "python", "system", "processor")}
     rows["threads"] = facts["threads"]
-    rows["accelerator"] = str(torch.accelerator.current_accelerator(check_available=True) or "none")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    rows["accelerator"] = str(accelerator or "none")
+    if accelerator is not None and (model := environment.device_name(accelerator)):
+        rows["accelerator"] = f"{accelerator} ({model})"
     for name in selection.BACKENDS:
-        reason = selection.obstacle(name, torch.device("cpu"))
+        device = accelerator if name == "triton" and accelerator else torch.device("cpu")
+        reason = selection.obstacle(name, device)
         rows[f"{name} back end"] = "available" if reason is None else f"unavailable: {reason}"
     loaded = library.load()
     if isinstance(loaded, library.Library) and not loaded.threaded:

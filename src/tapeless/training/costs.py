@@ -3,9 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from tapeless.backends.environment import free_bytes
 from tapeless.measure.profile import footprint_of
 from tapeless.measure.timing import time_interleaved, time_once
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer, language
@@ -91,7 +91,5 @@ def _unrolled(model: EquilibriumTransformer, x: torch.Tensor) -> torch.Tensor:
 def _storing_fits(trainer: Trainer, pairs: int) -> bool:
     settings, team = trainer.settings, trainer.team
     stream_bytes = 4 * settings.batch / team.size * settings.context * settings.width
-    free = psutil.virtual_memory().available // team.local_size
-    if trainer.device.type == "cuda":
-        free = torch.cuda.mem_get_info(trainer.device)[0]
+    free = free_bytes(trainer.device) // (team.local_size if trainer.device.type == "cpu" else 1)
     return not team.highest(_STREAMS_STORED_PER_PAIR * pairs * stream_bytes >= free / 2)

@@ -114,7 +114,7 @@ def test_inductor():
     assert_same_function(compiled, functools.partial(around, by_definition), arguments, 1e-12)
 
 
-def test_a_compiled_function_follows_the_back_end_in_use():
+def test_a_compiled_function_follows_the_back_end_in_use(without_triton):
     compiled = torch.compile(butterfly, fullgraph=True, backend="eager")
     compiled(*small())
     with tapeless.use_backend("triton"), pytest.raises(tapeless.BackendError):

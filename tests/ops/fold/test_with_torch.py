@@ -172,7 +172,7 @@ def test_backward_uses_the_back_end_that_forward_used(ours, monkeypatch):
     assert_near(torch.autograd.grad(y.sum(), inputs), expected, 1e-12)
 
 
-def test_a_back_end_that_cannot_run_raises(ours):
+def test_a_back_end_that_cannot_run_raises(ours, without_triton):
     with tapeless.use_backend("triton"), pytest.raises(tapeless.BackendError), torch.no_grad():
         ours(*arguments())
 

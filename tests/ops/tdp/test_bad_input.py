@@ -88,6 +88,6 @@ def test_the_registered_operators_check_their_arguments_too(backend):
         torch.ops.tapeless.tdp_backward(gradient.half(), wanted, inputs, backend, 0)
 
 
-def test_a_back_end_that_cannot_run():
+def test_a_back_end_that_cannot_run(without_triton):
     with tapeless.use_backend("triton"), pytest.raises(tapeless.BackendError):
         tdp(*arguments())

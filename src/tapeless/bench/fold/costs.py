@@ -10,6 +10,7 @@ from tapeless.bench import limits
 from tapeless.bench.fold import contenders
 from tapeless.bench.fold.contenders import COMPILED, EAGER, GRU, INVERT, STORE, TUNED, Fold
 from tapeless.bench.schema import OURS, Case, Parameters, Plot, Section, Trial
+from tapeless.bench.target import is_building_on_cpu
 
 SHAPES = ((32, 32), (4096, 1024), (1, 8), (4096, 32))
 BATCH = 4096
@@ -48,7 +49,7 @@ def sections(full: bool) -> list[Section]:
         case({"steps": steps}, BATCH, steps, [EAGER, STORE, OURS, INVERT], 5 if full else 1)
         for steps in STEPS
     ]
-    passes = "forward and backward on one thread"
+    passes = "forward and backward" + (" on one thread" if is_building_on_cpu() else "")
     plots = {"-time": Plot("seconds", "steps"), "-memory": Plot("peak_bytes", "steps")}
     return [
         Section("speed", f"Float32 octagons, {passes}", speed, "rows", speed_ups=True),

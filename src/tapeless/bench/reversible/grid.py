@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import nn
 
+from tapeless.backends.environment import free_bytes
 from tapeless.bench.reversible import contenders
 from tapeless.bench.reversible.contenders import FULL_CHECKPOINT, RESIDUAL
 from tapeless.bench.reversible.workload import Workload, tolerance
@@ -108,12 +108,12 @@ def _choose_skipped(cells: list[_Cell], contender_count: int, full: bool) -> dic
     def seconds(cell: _Cell) -> float:
         return contender_count * _step_seconds(cell) * (1 + _rounds(cell, full)) + _SET_UP_SECONDS
 
-    skipped, spent = {}, 0.0
+    skipped, spent, free = {}, 0.0, free_bytes(torch.get_default_device())
     # One of the deepest cells goes first, so that even a short run shows the overflow.
     first = min((cell for cell in cells if cell.depth == DEPTHS[-1]), key=seconds)
     for cell in sorted(cells, key=lambda cell: (cell != first, seconds(cell))):
         # The float64 reference stores two tensors a pair.
-        if 2 * 16 * cell.depth * cell.shape[0] * cell.shape[1] > psutil.virtual_memory().available:
+        if 2 * 16 * cell.depth * cell.shape[0] * cell.shape[1] > free:
             skipped[cell] = "too large for this machine"
         elif spent + seconds(cell) > BUDGET_SECONDS[full]:
             skipped[cell] = "too slow on this machine" + ("" if full else " without --full")

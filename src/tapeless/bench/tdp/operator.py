@@ -9,6 +9,7 @@ from torch import Tensor
 from tapeless import heap, ops
 from tapeless.bench import limits, pages
 from tapeless.bench.schema import OURS, Case, Section, Trial
+from tapeless.bench.target import is_building_on_cpu
 
 TIMES, ELEMENTS = 16, 2**20
 # Wide enough for the eager form, which rounds every intermediate to the half type.
@@ -25,6 +26,9 @@ def sections(full: bool) -> list[Section]:
     settings += [(pages.FRESH, WITH_TIMES)] if full else []
     settings += [(pages.REUSED, BOTH)]
     system = "with huge pages" if heap.has_huge_pages() else "on a system that offers no huge pages"
+    if not is_building_on_cpu():
+        settings = [(pages.REUSED, name) for kind, name in settings if kind == pages.FRESH]
+        system = "from the device's caching allocator"
     result = []
     for dtype, tolerance in TOLERANCES.items():
         cases = [

@@ -1,0 +1,79 @@
+"""Whole models and the commands, on a GPU."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tapeless.cli import main
+from tapeless.equilibrium import Implicit, Propagation
+from tapeless.models import EquilibriumTransformer
+
+from helpers import relative_error
+from runs import TEXT, report_of
+
+TINY = ["text.txt", "--width=8", "--context=8", "--batch=16"]
+
+
+@pytest.fixture(autouse=True)
+def _workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tapeless.training.trainer._SAMPLE_BYTES", 10)
+    Path("text.txt").write_text(TEXT)
+
+
+@pytest.mark.parametrize("rule", [Implicit(), Propagation()], ids=["implicit", "propagation"])
+def test_an_equilibrium_transformer_does_as_on_the_cpu(rule):
+    model = EquilibriumTransformer(11, 8, 2, 4, gradient=rule, dtype=torch.float64)
+    tokens, gradients = torch.randint(11, (3, 4)), []
+    for device in ("cuda", "cpu"):
+        own = copy.deepcopy(model).to(device)
+        own(tokens.to(device), tokens.to(device)).loss.backward()
+        gradients.append([weight.grad.cpu() for weight in own.parameters()])
+    assert relative_error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_slim(budget):
+    import tiny
+
+    inputs = {name: tensor.cuda() for name, tensor in tiny.padded().items()}
+    options = {"budget": budget, "example": inputs} if budget else {}
+    tiny.assert_like_untouched(tiny.causal().cuda(), inputs, tolerance=1e-4, **options)
+
+
+@pytest.mark.parametrize("model", ["--depth=1", "--model=equilibrium"])
+def test_a_run_moves_between_the_gpu_and_the_cpu(model):
+    assert main(["train", *TINY, model, "--steps=4", "--out=cpu"]) == 0
+    assert main(["train", *TINY, model, "--steps=1", "--out=both", "--device=cuda"]) == 0
+    for steps, device in ((2, "cpu"), (4, "cuda")):
+        assert (
+            main(["train", "--out=both", "--resume", f"--steps={steps}", "--device", device]) == 0
+        )
+    found, expected = (report_of(out)["training_losses"] for out in ("both", "cpu"))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("options", [[], ["--shard"]], ids=["ddp", "fsdp2"])
+def test_torchrun_on_up_to_two_gpus(options):
+    count = min(2, torch.cuda.device_count())
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = ["-m", "tapeless", "train", *TINY, "--depth=2", "--steps=3"]
+    several = [f"--nproc-per-node={count}", *command, "--device=cuda", "--out=gpus", *options]
+    subprocess.run([*launcher, *several], check=True, timeout=600)
+    assert main([*command[2:], "--out=cpu"]) == 0
+    found, expected = (report_of(out)["validation_loss"] for out in ("gpus", "cpu"))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_benchmark_gives_the_allocators_peak():
+    assert main(["bench", "fold", "--only=standard", "--device=cuda", "--json=rows.json"]) == 0
+    document = json.loads(Path("rows.json").read_text())
+    assert document["environment"]["device_name"] == torch.cuda.get_device_name()
+    peaks = [row["metrics"]["peak_bytes"] for row in document["rows"]]
+    # The caching allocator hands out multiples of this.
+    assert all(peak > 0 and peak % 512 == 0 for peak in peaks)
