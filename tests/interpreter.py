@@ -6,6 +6,8 @@ import functools
 import pytest
 from hypothesis import settings
 
+import sanitizer
+
 EXAMPLES = 5
 
 
@@ -13,6 +15,7 @@ def prepare(request, monkeypatch):
     if request.node.get_closest_marker("too_large_to_interpret"):
         pytest.skip("too large for Triton's interpreter")
     speed_up()
+    sanitizer.install(monkeypatch)
     if not request.node.get_closest_marker("real_tiles"):
         enlarge_tiles(monkeypatch)
     name = "_hypothesis_internal_use_settings"

@@ -8,12 +8,16 @@ import torch
 
 import tapeless
 from tapeless import ops
+from tapeless.backends import gpu
 from tapeless.ops import stream
 
 import blends
 import butterflies
 import polygons
 from butterflies import assert_same_function, random, random_twiddle
+
+triton = pytest.importorskip("triton")
+tl = triton.language
 
 pytestmark = pytest.mark.real_tiles
 
@@ -103,3 +107,14 @@ def test_folds_that_one_program_takes_in_turns(monkeypatch, memory, dtype, count
         (polygons.regular(count, vertices=5, dtype=dtype), polygons.ratios(len(schedule))),
         100 * tolerance(dtype),
     )
+
+
+@pytest.mark.skipif(not gpu.is_interpreting(), reason="the sanitizer is the interpreter's")
+@pytest.mark.parametrize(("step", "size", "fault"), [(4, 7, "out of bounds"), (3, 8, "race")])
+def test_the_sanitizer_sees_a_stray_write_and_a_race(step, size, fault):
+    def fill(address, step):
+        tl.store(address + tl.program_id(0) * step + tl.arange(0, 4), 1.0)
+
+    triton.jit(fill)[(2,)](torch.zeros(8), 4)
+    with pytest.raises(Exception, match=fault):
+        triton.jit(fill)[(2,)](torch.zeros(8)[:size], step)

@@ -81,6 +81,7 @@ def test_the_start_is_as_documented():
 
 @pytest.mark.parametrize("prepare", [lambda model: model, with_hook], ids=["closed", "autograd"])
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.too_large_to_interpret
 def test_implicit_is_exact_in_float64(prepare, training, backend):
     model = prepare(trained().double().train(training))
     assert error(gradient(model), exact_gradient()) < 1e-8

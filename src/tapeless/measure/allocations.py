@@ -31,6 +31,7 @@ from tapeless.measure.storages import storages_of
 
 _MEMORY = "[memory]"
 _NOTE = "tapeless.note "
+_RECORDING = "tapeless.recording"
 _EVALUATION = "autograd::engine::evaluate_function: "
 _SCALAR_BYTES = 8
 
@@ -73,6 +74,9 @@ class AllocatorLog:
         with (
             noise.silenced(),
             self._profiler,
+            # The profiler's tree leaves out a GPU's allocation that is in no range of its thread.
+            _RecordFunctionFast(_RECORDING),
+            torch.autograd.set_multithreading_enabled(False),
             # Starting one inside the step would cancel this recording.
             replaced(profiler.profile, "_prepare_trace", _refuse_second_profiler),
         ):
@@ -111,7 +115,7 @@ class AllocatorLog:
 
     def _entries(self) -> Iterator[_Entry]:
         roots = self._profiler.kineto_results.experimental_event_tree()
-        thread = next(each.start_tid for each in roots if each.name.startswith(_NOTE))
+        thread = next(each.start_tid for each in roots if each.name == _RECORDING)
         pending: list[tuple[Any, str, Node | None]] = [(iter(roots), "", None)]
         while pending:
             siblings, operator, node = pending[-1]

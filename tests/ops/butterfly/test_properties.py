@@ -147,6 +147,7 @@ def test_out_gets_the_result_and_nothing_else_is_written(
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
 @pytest.mark.parametrize(("width", "features"), [(256, 512), (250, 500), (131, 259)])
+@pytest.mark.too_large_to_interpret
 def test_results_written_past_the_cache(kernel, monkeypatch, dtype, width, features):
     monkeypatch.setattr(native, "_STREAMED_BYTES", 0)
     monkeypatch.setattr(native, "_described", native._described.__wrapped__)
@@ -161,6 +162,7 @@ def test_results_written_past_the_cache(kernel, monkeypatch, dtype, width, featu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("blocks", "increasing"), [(1, True), (1, False), (2, False)])
 @pytest.mark.parametrize("rows", [pytest.param(17, id="groups"), pytest.param(53, id="rows")])
+@pytest.mark.too_large_to_interpret
 def test_both_ways_of_sharing_the_work(
     kernel, threads, monkeypatch, dtype, blocks, increasing, rows
 ):

@@ -50,6 +50,7 @@ def test_single_precision_is_within_2e_6_at_4096(kernel, dtype, tied, singular):
 
 
 @pytest.mark.parametrize(("n", "rows"), [(2, 2**22), (4096, 2**11)])
+@pytest.mark.too_large_to_interpret
 def test_millions_of_equal_terms_do_not_stall_the_twiddles_gradient(kernel, n, rows):
     twiddle = torch.eye(2).repeat(1, 1, n - 1, 1, 1).requires_grad_()
     butterfly(twiddle, torch.full((rows, 1, n), 0.1)).sum().backward()

@@ -56,7 +56,8 @@ def repair(
 ) -> Tensor | None:
     steps, vertices = len(chain.schedule), vertex_count(x)
     length = max(1, min(steps, math.isqrt(steps * vertices)))
-    run = _Run(x, ratios, chain, (blocks_of(steps, length) + 1) * vertices + length, for_ratios)
+    segments = max(1, blocks_of(steps, length))
+    run = _Run(x, ratios, chain, (segments + 1) * vertices + length, for_ratios)
     arguments = (_array(gradient), _array(of_x), run.ratio_sums, is_lost)
     run(triton_kernels.replay, *arguments, length=length)
     return run.of_ratios()

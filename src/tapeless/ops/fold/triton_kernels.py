@@ -64,7 +64,7 @@ def replay(
 ) -> None:
     """In segments of ``length`` steps. Given ``is_lost``, only those polygons are written."""
     chain = schedule, ratios, steps, vertices
-    segments, whole = tl.cdiv(steps, length), vertices * ROW
+    segments, whole = tl.maximum(tl.cdiv(steps, length), 1), vertices * ROW
     state = _own_rows(scratch, (segments + 1) * vertices + length)
     adjoint = state + whole
     log = adjoint + whole
