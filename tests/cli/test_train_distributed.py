@@ -48,7 +48,7 @@ def command(*arguments, team=None):
     """Its status and all that it printed."""
     printed, team = io.StringIO(), team or pair()
     with (
-        mock.patch.object(train, "joined", lambda: contextlib.nullcontext(team)),
+        mock.patch.object(train, "joined", return_value=contextlib.nullcontext(team)),
         contextlib.redirect_stdout(printed),
         contextlib.redirect_stderr(printed),
     ):
@@ -137,7 +137,7 @@ def the_leader_alone_reports_bad_input():
 
 def a_failure_in_one_process_stops_both():
     failure = None if pair().leads else "it is on fire"
-    with mock.patch.object(placement, "device_failure", lambda _: failure):
+    with mock.patch.object(placement, "device_failure", return_value=failure):
         status, printed = command("text.txt")
     assert not pair().leads or (status == 2 and "in process 1: Cannot use --device" in printed)
     with mock.patch.object(checkpoint, "write_atomically", side_effect=OSError("disk full")):

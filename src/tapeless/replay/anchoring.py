@@ -33,7 +33,8 @@ def counting_pool(backend: str, like: Tensor, additions: int) -> Pool | None:
 class Anchoring:
     def __init__(self, backend: str, steps: Sequence[Branch], streams: Sequence[Stream]) -> None:
         self.pool: Pool | None = None
-        self._key, self._name = (steps[0].module, steps[0].name) if steps else (None, "")
+        self._key: object = steps[0].module if steps else None
+        self._name = steps[0].name if steps else ""
         self._elements = sum(each.residual.numel() for each in streams)
         self._is_needed = backend == "triton" and bool(steps) and self._elements > 0
         self._receipts: list[object] = []

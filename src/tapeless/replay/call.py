@@ -18,7 +18,6 @@ from tapeless.replay.saved import next_node_number, rebuild_on_arrival
 from tapeless.replay.step import Step
 from tapeless.replay.verification import Verifier
 
-
 _SYMPTOM = "gave a different output"
 
 

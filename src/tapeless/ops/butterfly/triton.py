@@ -58,7 +58,7 @@ def backward(
             outgoing = scratch[-1] if index or sums_stacks else result if wanted[1] else None
             source = sources[index] if wanted[0] else None
             run.backward(index, source, incoming, outgoing, of_twiddle, accumulate=count > 0)
-            incoming = outgoing
+            incoming = incoming if outgoing is None else outgoing
         if sums_stacks:
             result.copy_(scratch[-1][:, :, : layout.input_width].sum(1, keepdim=True))
     if of_twiddle is not None:
