@@ -175,7 +175,7 @@ class _Eager(torch.autograd.Function):
 
 def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     torch.library.define(f"tapeless::{name}", schema)
-    torch.library.impl(f"tapeless::{name}", "default", routing.refusing_tangents(kernel))
+    torch.library.impl(f"tapeless::{name}", "default", routing.as_operator(kernel))
     torch.library.register_fake(f"tapeless::{name}", fake)
     return getattr(torch.ops.tapeless, name).default
 

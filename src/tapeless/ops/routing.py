@@ -21,7 +21,7 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def refusing_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def as_operator(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For a registered operator, which a traced program calls without asking ``is_transformed``."""
 
     def guarded(*arguments: Any) -> Any:
@@ -30,7 +30,12 @@ def refusing_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
                 "An exported or traced tapeless operator has no forward-mode derivative. "
                 "Differentiate the original module, or use reverse mode."
             )
-        return kernel(*arguments)
+        # Beneath a dispatch mode, torch would ignore the flags that ``conj()`` and ``imag`` set.
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Conjugate, False),
+            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Negative, False),
+        ):
+            return kernel(*arguments)
 
     return guarded
 

@@ -120,7 +120,7 @@ def _fake_backward(twiddle: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ..
 
 _OPTIONS = "bool increasing, SymInt? features, str? backend"
 torch.library.define("tapeless::butterfly", f"(Tensor twiddle, Tensor x, {_OPTIONS}) -> Tensor")
-torch.library.impl("tapeless::butterfly", "default", routing.refusing_tangents(_forward))
+torch.library.impl("tapeless::butterfly", "default", routing.as_operator(_forward))
 torch.library.register_fake("tapeless::butterfly", _fake_forward)
 torch.library.register_autograd("tapeless::butterfly", _differentiate, setup_context=_keep)
 torch.library.define(
@@ -129,6 +129,6 @@ torch.library.define(
     "-> (Tensor, Tensor)",
 )
 torch.library.impl(
-    "tapeless::butterfly_backward", "default", routing.refusing_tangents(_backward_operator)
+    "tapeless::butterfly_backward", "default", routing.as_operator(_backward_operator)
 )
 torch.library.register_fake("tapeless::butterfly_backward", _fake_backward)
