@@ -1,5 +1,6 @@
 """Triton's interpreter, made quick enough to run the contract suite."""
 
+import collections
 import dataclasses
 import functools
 
@@ -9,6 +10,21 @@ from hypothesis import settings
 import sanitizer
 
 EXAMPLES = 5
+
+
+def mark_slow(items):
+    """All Triton cases take a quarter of an hour. CI has time for one of each operator's test."""
+    by_test = collections.defaultdict(list)
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        if "triton" in (chosen.get("backend"), chosen.get("kernel")):
+            by_test[item.function].append(item)
+    for cases in by_test.values():
+        kept = cases[len(cases) // 2]
+        if "ops" in kept.path.parts[-3:] and not kept.get_closest_marker("slow_to_interpret"):
+            cases.remove(kept)
+        for each in cases:
+            each.add_marker("slow")
 
 
 def prepare(request, monkeypatch):

@@ -159,6 +159,7 @@ def test_evaluation_gives_the_training_output_bit_for_bit(backend):
 
 
 @pytest.mark.parametrize("method", ["forward", "inverse"])
+@pytest.mark.too_large_to_interpret
 def test_gradcheck(memory, backend, method):
     model = ReversibleSequence(pairs_of(depth=2), memory=memory).double()
     function = getattr(model, method)

@@ -93,6 +93,7 @@ def test_the_slope_is_not_rounded_to_a_half_type(backend):
     assert_near([parameter(times)], [by_definition(param0, param1, weight + 1, bias, times)], 4e-3)
 
 
+@pytest.mark.too_large_to_interpret
 def test_half_types_are_summed_over_tiles_in_float32(backend, monkeypatch):
     monkeypatch.setattr(tiling, "_TILE_ELEMENTS", 1)
     monkeypatch.setattr(tiling, "_FEWEST_ROWS", 1)
@@ -124,6 +125,7 @@ def test_the_linear_layer_peaks_within_half_again_of_a_plain_one(needs_native):
     assert ours <= 1.5 * peak(torch.nn.Linear(1024, 1024))
 
 
+@pytest.mark.too_large_to_interpret
 def test_the_linear_layers_peak_does_not_follow_the_count_of_weights(backend):
     layer = nn.TimeDependentLinear(256, 256)
 

@@ -94,6 +94,7 @@ def test_error_is_within_the_bound_of_plain_addition(kernel, numbers):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:1] + DTYPES[2:])
+@pytest.mark.slow_to_interpret
 def test_a_long_sum_is_nearly_correctly_rounded(kernel, dtype):
     start, *terms = torch.randn(201, 1000).to(dtype)
     top, _ = round_trip(start, terms, kernel)
@@ -103,11 +104,13 @@ def test_a_long_sum_is_nearly_correctly_rounded(kernel, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scale", [1, 1e-3, 1e-6, 0])
+@pytest.mark.slow_to_interpret
 def test_steady_streams_need_almost_no_anchors(kernel, dtype, scale):
     terms = list((torch.randn(64, 4096) * scale).to(dtype))
     assert round_trip(torch.randn(4096).to(dtype), terms, kernel)[1] <= 4
 
 
+@pytest.mark.slow_to_interpret
 def test_anchors_follow_the_logarithm_of_growth(kernel):
     terms = [torch.randn(1000) * 2.0 ** (step / 3) for step in range(210)]
     assert 1000 < round_trip(torch.randn(1000), terms, kernel)[1] < 4000
@@ -144,6 +147,7 @@ def test_any_layout_of_value_and_term(kernel, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow_to_interpret
 def test_digest_sees_one_bit_a_swap_and_paired_sign_flips(kernel, dtype):
     term = torch.arange(1, 101).to(dtype)
     variants = [term, term.flip(0), term.roll(16), -term]

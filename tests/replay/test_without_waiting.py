@@ -103,12 +103,76 @@ def test_an_overflow_that_fills_the_pool_gives_nan_for_a_loss_scaler_to_see(smal
     assert_right(model, x)
 
 
+class Penalised(nn.Linear):
+    """ReLU passes a gradient on where its result is NaN."""
+
+    def forward(self, x):
+        y = super().forward(x).relu()
+        self.penalty = y.sum()
+        return y.tanh()
+
+
+class Routed(nn.Linear):
+    def forward(self, x):
+        rows = (x[:, 0] > 0).nonzero()[:, 0]
+        return torch.zeros_like(x).index_add(0, rows, super().forward(x[rows]))
+
+
+def overflowing_after(branch):
+    last, x = Gain(), sample()
+    model = ReversibleSequence([(branch, last)]).double()
+    model(x).sum().backward()
+    last.gain.data.fill_(math.inf)
+    return model(x).sum(), x
+
+
+def test_a_side_loss_from_before_such_an_overflow_is_refused(small_pools):
+    branch = Penalised(6, 6)
+    loss, x = overflowing_after(branch)
+    for _ in range(2):
+        with pytest.raises(ReplayError, match="infinite or NaN"):
+            torch.autograd.grad(branch.penalty, x, retain_graph=True)
+        assert torch.autograd.grad(loss + branch.penalty, x, retain_graph=True)[0].isnan().all()
+
+
+@pytest.mark.parametrize("memory", [Invert(), Recompute()], ids=str)
+def test_a_stack_inside_one_that_overflows_raises_nothing(small_pools, memory):
+    inner = ReversibleSequence([(nn.Linear(3, 3), nn.Linear(3, 3))], memory=memory)
+    assert torch.autograd.grad(*overflowing_after(inner))[0].isnan().all()
+
+
+def test_a_branch_that_cannot_be_replayed_on_nan_names_the_overflow(small_pools):
+    with pytest.raises(ReplayError, match="infinite or NaN"):
+        torch.autograd.grad(*overflowing_after(Routed(6, 6)))
+
+
+def drifting():
+    count = itertools.count(1)
+    return Lambda(lambda linear, x: linear(x) * next(count))
+
+
+@pytest.mark.parametrize("memory", [Invert(), Recompute(1)], ids=str)
+def test_the_tensors_of_a_wrong_replay_are_taken_back(memory):
+    first, x = Penalised(6, 6), sample()
+    y = ReversibleSequence([(first, drifting())], memory=memory).double()(x)
+    for loss in (y.sum(), first.penalty):
+        with pytest.raises(ReplayError, match="different output"):
+            loss.backward(retain_graph=True)
+
+
+def test_compiled_autograd_gets_the_verdict_too():
+    model = ReversibleSequence([(mlp(), drifting())], memory=Recompute()).double()
+    loss = model(sample()).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda: loss.backward(), backend="eager")
+        with pytest.raises(ReplayError, match="different output"):
+            backward()
+
+
 @pytest.mark.parametrize("memory", [Invert(), Recompute(2)], ids=str)
 @pytest.mark.parametrize("call", [torch.autograd.backward, torch.autograd.grad])
 def test_a_late_verdict_names_the_branch_and_stands(memory, call):
-    count = itertools.count(1)
-    drifting = Lambda(lambda linear, x: linear(x) * next(count))
-    model = ReversibleSequence([(mlp(), mlp()), (mlp(), drifting)], memory=memory).double()
+    model = ReversibleSequence([(mlp(), mlp()), (mlp(), drifting())], memory=memory).double()
     x = sample()
     loss = loss_of(model(x))
     for _ in range(2):

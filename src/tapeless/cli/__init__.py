@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
         raise CommandError(f"{message}. See {self.prog} --help.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tapeless", description=tapeless.__doc__)
     parser.add_argument("--version", action="version", version=f"tapeless {tapeless.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -31,6 +31,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 

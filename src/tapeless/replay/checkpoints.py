@@ -61,7 +61,7 @@ class Checkpoints:
     def rebuild(self, index: int, tile: int) -> None:
         """Fill the handles of one tile of step ``index``, and empty those filled before."""
         with self._lock:
-            if self._filled != (index, tile):
+            if self._filled != (index, tile) or self._verifier.handles is None:
                 self._fill(index, tile)
             self._verifier.vouch()
 

@@ -71,6 +71,7 @@ class Record:
             self.require_equal(digest, self._fingerprint.digest, "saved different tensors")
             if fill:
                 capture.hand_over(self._handles)
+                self._verifier.handles = self._handles
             return result
         finally:
             capture.release()

@@ -72,20 +72,20 @@ class Tape:
         )
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
-        rebuild_on_arrival(term, first_node, self.rebuild, index)
+        rebuild_on_arrival(term, first_node, self._arrive, index)
         return term
 
     @never_compiled
-    def rebuild(self, index: int) -> bool:
-        """Fill the handles of step ``index``, and empty those filled before.
-
-        Returns whether the states are lost, so that the step's gradient must be NaN.
-        """
+    def rebuild(self, index: int) -> None:
+        """Fill the handles of step ``index``, and empty those filled before."""
         with self._lock:
-            if self._filled != index:
+            if self._filled != index or self._verifier.handles is None:
                 self._fill(index)
             self._verifier.vouch()
-            return not self._verifier.is_on
+
+    def _arrive(self, index: int) -> bool:
+        self.rebuild(index)
+        return self._verifier.spoils_gradient()
 
     def _fill(self, index: int) -> None:
         if self._filled is not None:
@@ -109,13 +109,13 @@ class Tape:
     def _collect_anchors(self) -> None:
         found = self._anchoring.harvest()
         # Without them, the steps are still replayed, on NaN, to keep pace with other processes.
-        self._verifier.is_on = found is not None
+        self._verifier.has_lost_states = found is None
         for index, anchors in enumerate(found or ()):
             self._additions[index] = self._additions[index]._replace(anchors=anchors)
 
     def _unpark(self, parked: Parked) -> None:
         tensors, self._parked = parked.fetch(), None
-        if not self._verifier.is_on:
+        if self._verifier.has_lost_states:
             tensors = [torch.full_like(each, math.nan) for each in tensors]
         self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
         if torch._C._autograd._get_current_graph_task_keep_graph():

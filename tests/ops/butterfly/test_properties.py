@@ -186,6 +186,7 @@ def test_both_ways_of_sharing_the_work(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow_to_interpret
 def test_wide_rows_take_three_phases(kernel, dtype, tied):
     arguments = (
         random_twiddle(2**15, blocks=2, tied=tied, dtype=dtype),
@@ -195,6 +196,7 @@ def test_wide_rows_take_three_phases(kernel, dtype, tied):
 
 
 @pytest.mark.parametrize(("n", "rows", "tied"), [(16, 20_000, False), (512, 700, True)])
+@pytest.mark.slow_to_interpret
 def test_long_sums_are_made_in_parts(kernel, n, rows, tied):
     arguments = random_twiddle(n, stacks=2, tied=tied), random(rows, 1, n)
     assert_same_function(butterfly, by_definition, arguments, 1e-11)

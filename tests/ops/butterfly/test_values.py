@@ -71,6 +71,7 @@ def test_a_non_finite_row_passes_through_and_spares_the_others(kernel, poison, n
     assert_near([y[others], x_gradient[others]], [clean[0][others], clean[2][others]], 0)
 
 
+@pytest.mark.slow_to_interpret
 def test_runs_agree_bit_for_bit(kernel, threads):
     threads(3)
     arguments = random_twiddle(1024, dtype=torch.float32), random(150, 1, 1024, dtype=torch.float32)
@@ -80,6 +81,7 @@ def test_runs_agree_bit_for_bit(kernel, threads):
         assert_near(results(butterfly, arguments, gradient), first, 0)
 
 
+@pytest.mark.slow_to_interpret
 def test_a_row_does_not_depend_on_its_batch(kernel):
     twiddle, x = random_twiddle(256, dtype=torch.float32), torch.randn(37, 1, 256)
     assert torch.equal(butterfly(twiddle, x), torch.stack([butterfly(twiddle, row) for row in x]))

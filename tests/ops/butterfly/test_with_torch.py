@@ -214,6 +214,7 @@ def test_a_gradient_that_has_no_memory(backend):
     assert not twiddle.grad.any()
 
 
+@pytest.mark.slow_to_interpret
 def test_a_forked_loader_worker(backend):
     if "fork" not in multiprocessing.get_all_start_methods():
         pytest.skip("this system cannot fork")

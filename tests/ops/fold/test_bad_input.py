@@ -89,6 +89,7 @@ def test_an_empty_schedule_is_the_identity(kernel, memory, dtype):
 @pytest.mark.parametrize("memory", STRATEGIES, ids=name_of)
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("value", [0.0, 1.0, torch.nan, torch.inf, 1e200])
+@pytest.mark.slow_to_interpret
 def test_one_bad_polygon_leaves_the_others_bits_alone(kernel, memory, learned, value):
     def run(x):
         arguments = [x.requires_grad_(), *([ratio] if learned else [])]

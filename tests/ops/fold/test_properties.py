@@ -128,6 +128,7 @@ def test_the_gradient_of_a_plain_sum(kernel, memory):
 
 
 @pytest.mark.parametrize("memory", BACKWARDS, ids=name_of)
+@pytest.mark.too_large_to_interpret
 def test_a_polygon_of_many_vertices(kernel, memory):
     schedule = [0, 4999, 1, 2500, 0]
     assert_same_function(
@@ -139,6 +140,7 @@ def test_a_polygon_of_many_vertices(kernel, memory):
 
 
 @pytest.mark.parametrize("memory", BACKWARDS, ids=name_of)
+@pytest.mark.too_large_to_interpret
 def test_threads_change_only_the_rounding_of_the_ratios_gradient(kernel, threads, memory):
     def run(count):
         threads(count)

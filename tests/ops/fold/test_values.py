@@ -180,6 +180,7 @@ def test_the_derivatives_where_a_wide_guard_fires(kernel, memory, learned):
 
 
 @pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.slow_to_interpret
 def test_forward_has_the_same_bits_on_every_back_end_through_collapse(kernel, learned):
     x, schedule = gaussian(70, 8), SWEEP * 64
     x.data[:8] *= 1e4
@@ -193,6 +194,7 @@ def test_forward_has_the_same_bits_on_every_back_end_through_collapse(kernel, le
 @backwards
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.too_large_to_interpret
 def test_a_chain_of_many_segments(kernel, threads, memory, learned, count):
     """Each fold is undone at once, but for a few, so the length costs no conditioning."""
     threads(count)

@@ -34,6 +34,7 @@ def arguments(count=3, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.slow_to_interpret
 def test_first_and_second_derivatives(backend, ours, dtype):
     options = {"check_batched_grad": True, "fast_mode": True}
     inputs = arguments(2, dtype)
@@ -91,6 +92,7 @@ def test_torch_func_inside_a_compiled_function():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("memory", BACKWARDS, ids=name_of)
+@pytest.mark.slow_to_interpret
 def test_a_full_graph_saves_only_the_arguments(backend, memory, dynamic):
     torch.compiler.reset()
     whole = torch.compile(fold_chain, fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -178,6 +180,7 @@ def test_a_back_end_that_cannot_run_raises(ours, without_triton):
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="cannot fork")
+@pytest.mark.slow_to_interpret
 def test_a_forked_loader_worker(backend):
     fold = functools.partial(fold_chain, schedule=SCHEDULE)
     batches = list(regular(2, 5000, vertices=5).detach())

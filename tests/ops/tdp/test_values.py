@@ -33,6 +33,7 @@ def test_any_shape(kernel, dtype, shape):
 
 @narrow_dtypes
 @pytest.mark.parametrize("float32_times", [False, True])
+@pytest.mark.slow_to_interpret
 def test_127_times_reach_the_rounding_floor(kernel, dtype, float32_times):
     inputs = arguments((20001,), 127, dtype, torch.float32 if float32_times else None)
     gradient = random(127, 20001, dtype=dtype).detach()
@@ -107,6 +108,7 @@ def test_an_infinite_gradient_is_not_lost(kernel):
     assert [each.isinf().nonzero().item() for each in found] == [20, 20, 20, 20, 1]
 
 
+@pytest.mark.too_large_to_interpret
 def test_the_times_gradient_survives_a_long_sum(kernel):
     ones, zeros = torch.ones(3_000_017), torch.zeros(3_000_017)
     time = torch.zeros((), requires_grad=True)

@@ -74,6 +74,7 @@ def subject(request):
     return SUBJECTS[request.param]
 
 
+@pytest.mark.slow_to_interpret
 def test_first_and_second_derivatives(backend, subject):
     options = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(subject.ours, subject.make(), check_forward_ad=True, **options)

@@ -35,7 +35,10 @@ def backend_for(tensor: Tensor) -> str:
         return "reference"
     dtype = tensor.dtype.to_real()
     dtype = dtype if dtype in _REAL_TYPES else torch.float32
-    return KERNELS.choose(selection.requested(), tensor.device, dtype)
+    term_type = dtype
+    if dtype == torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda"):
+        term_type = torch.get_autocast_dtype("cuda")
+    return KERNELS.choose(selection.requested(), tensor.device, dtype, term_type)
 
 
 def start(value: Tensor) -> Stream:

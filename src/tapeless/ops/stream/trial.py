@@ -12,16 +12,20 @@ from tapeless.ops.stream.reference import compute_dtype
 _SIZE = 2512
 
 
-def trial(kernels: ModuleType, draw: Draw, dtype: torch.dtype) -> list[Tensor]:
+def trial(
+    kernels: ModuleType, draw: Draw, dtype: torch.dtype, term_type: torch.dtype
+) -> list[Tensor]:
     spread = draw(2, _SIZE, dtype=torch.float64, scale=12).exp2()
     value, term = (draw(2, _SIZE, dtype=torch.float64) * spread).to(dtype)
     info = torch.finfo(dtype)
     value[:4] = value.new_tensor([math.nan, math.inf, info.max, info.tiny / 4])
     term[2:6] = term.new_tensor([info.max, info.tiny / 2, math.nan, -0.0])
+    term = term.to(term_type)
     residual = torch.zeros_like(value, dtype=compute_dtype(dtype))
     *once, lossy, digest = kernels.add(value, residual, term)
     *twice, _, _ = kernels.add(*once, value)
     *undone, repeated = kernels.subtract(*twice, value)
+    *first, _ = kernels.subtract(*once, term)
     digests = [digest, repeated, kernels.digest_whole(term), kernels.digest_samples(twice)]
     unsigned = torch.tensor([int(each) & 0xFFFFFFFF for each in digests], device="cpu")
-    return [*once, *twice, *undone, lossy, unsigned]
+    return [*once, *twice, *undone, *first, lossy, unsigned]
