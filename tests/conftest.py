@@ -17,13 +17,13 @@ if not torch.cuda.is_available():
     os.environ.setdefault(gpu.INTERPRETER_VARIABLE, "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     interpreter.mark_slow(items)
 
-
-@pytest.fixture(autouse=True)
-def _seed
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_collections():
