@@ -93,3 +93,16 @@ def test_the_reference_runs_there_too():
         test_butterfly(torch.float64, 16, 3, tied=False)
         test_tdp(torch.float64, 5)
         test_folds(torch.float64, tapeless.Invert())
+
+
+@pytest.mark.parametrize("name", ["butterfly", "folds", "linear"])
+def test_a_full_graph(name):
+    layer, inputs = LAYERS[name]().double().cuda(), [polygons.regular(3, 5).cuda()]
+    if name in blends.LAYERS:
+        inputs.append(random(3).cuda())
+    torch.compiler.reset()
+    outcomes = [
+        torch.autograd.grad(each(*inputs).sin().sum(), [inputs[0], *layer.parameters()])
+        for each in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer)
+    ]
+    assert_near(*outcomes, 1e-12)
