@@ -89,6 +89,8 @@ def a_run_resumes_under_any_number_of_processes(model, *options):
     together(*start, "--out", "parts", "--steps", "2", "--shard")
     alone("--out", "parts", "--resume", "--steps", "4")
     together("--out", "parts", "--resume", "--steps", "6", "--shard")
+    assert report_of("parts")["plain_autograd"]["peak_bytes"] > 0
+    dist.barrier()
     together("--out", "parts", "--resume", "--steps", "8")
     found, expected = tensors_of("parts"), tensors_of("whole")
     # Adam makes a full step of a gradient that is mere rounding, as a key's bias has.
@@ -151,6 +153,8 @@ def a_signal_to_one_process_stops_both_after_the_same_step():
     def interrupted(self):
         step(self)
         if self.steps_done == 3 and not pair().leads:
+            # A signal to the whole job comes again from torchrun.
+            signal.raise_signal(signal.SIGTERM)
             signal.raise_signal(signal.SIGTERM)
 
     with mock.patch.object(Trainer, "step", interrupted):
@@ -246,7 +250,8 @@ def test_sharding_needs_torchrun(capsys):
     ],
 )
 def test_each_process_gets_a_device_of_its_own(monkeypatch, name, count, outcome):
-    monkeypatch.setattr(placement, "device_failure", lambda _: None)
+    tried = []
+    monkeypatch.setattr(placement, "device_failure", tried.append)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
     second = Team(True, rank=3, size=4, local_rank=1, local_size=2)
     if isinstance(outcome, str):
@@ -254,6 +259,7 @@ def test_each_process_gets_a_device_of_its_own(monkeypatch, name, count, outcome
             placement._usable_device(name, second)
     else:
         assert placement._usable_device(name, second) == outcome
+        assert tried == [outcome]
 
 
 @given(st.integers(0, 40), st.integers(1, 9))

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -66,5 +67,7 @@ def _load_library() -> None:
 
 
 def _complain(message: str) -> None:
+    rank = os.environ.get("RANK", "0") if "TORCHELASTIC_RUN_ID" in os.environ else "0"
+    speaker = "tapeless:" if rank == "0" else f"tapeless, process {rank}:"
     # In one write, since other processes may share the stream.
-    sys.stderr.write(" ".join(["tapeless:", *message.splitlines()]) + "\n")
+    sys.stderr.write(" ".join([speaker, *message.splitlines()]) + "\n")

@@ -78,7 +78,7 @@ def _run(options: argparse.Namespace, team: Team) -> int:
         overwrite=options.overwrite,
         shard=options.shard,
     ) as job:
-        with _deferring_signals() as received:
+        with _deferring_signals(team) as received:
             _show_plan(console, job)
             stopping_signal = _train(console, job, received)
             job.save()
@@ -98,9 +98,16 @@ def _run(options: argparse.Namespace, team: Team) -> int:
 
 
 @contextmanager
-def _deferring_signals() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or termination, so that the step ends whole. A second acts at once."""
+def _deferring_signals(team: Team) -> Iterator[list[int]]:
+    """Note the first Ctrl-C or termination, so that the step ends whole.
+
+    A second acts at once, except under torchrun: that repeats a signal sent to the whole job, and
+    kills what has not stopped in time.
+    """
     received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if team.is_launched and hasattr(signal, "SIGHUP"):
+        numbers.append(signal.SIGHUP)
 
     def restore() -> None:
         for number, handler in earlier.items():
@@ -108,9 +115,10 @@ def _deferring_signals() -> Iterator[list[int]]:
 
     def note(number: int, _: object) -> None:
         received.append(number)
-        restore()
+        if not team.is_launched:
+            restore()
 
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
@@ -170,7 +178,8 @@ def _show_interruption(console: Console, job: Job) -> None:
         command = f"tapeless train --out {shlex.quote(str(job.folder.path))} --resume"
         if (team := job.trainer.team).is_launched:
             shard = " --shard" if job.trainer.placement.is_sharded else ""
-            command = f"torchrun --nproc-per-node {team.local_size} -m {command}{shard}"
+            machines = " ..." if team.size > team.local_size else ""
+            command = f"torchrun --nproc-per-node {team.local_size}{machines} -m {command}{shard}"
         advice = f"To go on: {command}"
     console.print(f"Stopped after step {job.trainer.steps_done}. {advice}", soft_wrap=True)
 
@@ -201,6 +210,8 @@ def _show_report(console: Console, report: Report) -> None:
     console.print(table)
     if report.processes > 1:
         console.print("These figures are the first process's, on its part of a batch.")
+    if report.sharded:
+        console.print("The peaks include the weights and gradients that FSDP2 holds whole.")
 
 
 def _show_convergence(console: Console, report: Report) -> None:

@@ -8,7 +8,7 @@ import torch
 from tapeless.backends.environment import free_bytes
 from tapeless.measure.profile import footprint_of
 from tapeless.measure.timing import time_interleaved, time_once
-from tapeless.models import EquilibriumTransformer, ReversibleTransformer, language
+from tapeless.models import EquilibriumTransformer, ModelOutput, ReversibleTransformer, language
 from tapeless.strategies import Store
 from tapeless.training.recipes import FREE_SOLVER
 from tapeless.training.trainer import Trainer
@@ -70,12 +70,17 @@ def _stored_step(trainer: Trainer, batch: _Batch, model: ReversibleTransformer) 
 
 def _unrolled_step(trainer: Trainer, batch: _Batch, model: EquilibriumTransformer) -> None:
     """Backpropagation through the model's plain steps, to the tolerance of its own solver."""
-    tokens, targets = (each.to(trainer.device) for each in batch)
-    with trainer.placement.gathered(model):
-        with trainer.autocast():
-            loss = language.mean_loss(model.head(_unrolled(model, model.embed(tokens))), targets)
-        assert loss is not None
-        loss.backward()
+
+    def forward(tokens: torch.Tensor, targets: torch.Tensor) -> ModelOutput:
+        logits = model.head(_unrolled(model, model.embed(tokens)))
+        return ModelOutput(logits, language.mean_loss(logits, targets), logits.new_zeros(()))
+
+    # In the model's place, so that other processes share its gradients as they do the model's.
+    vars(model)["forward"] = forward
+    try:
+        _own_step(trainer, batch)
+    finally:
+        del vars(model)["forward"]
 
 
 def _unrolled(model: EquilibriumTransformer, x: torch.Tensor) -> torch.Tensor:

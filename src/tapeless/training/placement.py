@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -50,15 +49,6 @@ class Placement:
             model, process_group=self._group, gradient_as_bucket_view=True
         )
 
-    @contextmanager
-    def gathered(self, model: Any) -> Iterator[None]:
-        """For using a model's own weights other than through its ``forward``."""
-        if self.is_sharded:
-            model.unshard()
-        yield
-        if self.is_sharded:
-            model.reshard()
-
     def whole(self, tensor: Tensor) -> Tensor:
         """Every process must ask. The leader gets it on the CPU, and the others keep their part."""
         gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
@@ -91,11 +81,21 @@ def _refuse_if_indivisible(settings: Settings, team: Team, shard: bool) -> None:
 
 
 def _usable_device(name: str, team: Team) -> torch.device:
-    if (reason := device_failure(name)) is not None:
+    # Trying plain "cuda" would leave every process's context on the first GPU.
+    own = _own_device(name, team) if team.is_launched else name
+    if (reason := device_failure(own)) is not None:
         raise CommandError(f"Cannot use --device {name} ({reason}). Try --device cpu.")
-    device = torch.device(name)
-    if not team.is_launched or device.type == "cpu":
-        return device
+    return torch.device(own)
+
+
+def _own_device(name: str, team: Team) -> torch.device | str:
+    """The name itself if there is nothing to choose, as for one that cannot be used at all."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        return name
+    if device.type == "cpu" or not torch.accelerator.device_count():
+        return name
     if dist.Backend.default_device_backend_map.get(device.type, "gloo") == "gloo":
         raise CommandError(
             f"Processes cannot share gradients on {device.type} devices. Run without torchrun."
