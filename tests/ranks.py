@@ -51,6 +51,8 @@ def run_cases(cases):
             outcomes[name] = "passed"
         except Exception:
             outcomes[name] = traceback.format_exc()
+        # The next case may replace files that the other process is still reading.
+        dist.barrier()
     Path(f"{rank}.json").write_text(json.dumps(outcomes))
     dist.barrier()
     # Gloo's threads can abort an interpreter that is shutting down.

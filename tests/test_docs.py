@@ -45,7 +45,13 @@ def commands(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_snippet_escapes_these_tests(page):
     assert {language for language, _ in blocks(page)} <= {"python", "sh", "text"}
-    assert {words[0] for words in commands(page)} <= {"tapeless", "torchrun", "make", "pip"}
+    assert {words[0] for words in commands(page)} <= {
+        "tapeless",
+        "torchrun",
+        "python",
+        "make",
+        "pip",
+    }
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
@@ -56,6 +62,8 @@ def test_commands_are_understood(page):
     for words in (*commands(page), *inline):
         if words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[:4] == ["python", "-m", "timeit", "-s"]:
+            exec("\n".join(words[4:]), {})
         elif words[0] != "pip":
             options = cli._parser().parse_args(words[words.index("tapeless") + 1 :])
             if getattr(options, "only", None):

@@ -25,6 +25,7 @@ def rows_of(text):
     return [re.split(r"\s{2,}", line) for line in text.splitlines() if line.endswith("%")]
 
 
+@pytest.mark.slow
 def test_the_table_agrees_with_slim_on_a_real_model(folder, capsys):
     pytest.importorskip("peft")
     assert main(["plan", str(folder), *SHAPE, "--lora", "4", "--budget", "0.9MiB"]) == 0

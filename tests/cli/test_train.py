@@ -97,7 +97,9 @@ def test_an_extended_run_equals_one_planned_that_long(precision, first_part):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"]
+)
 def test_a_stopped_run_resumes_to_the_same_result(name):
     saving_always = (
         "from tapeless.training import job; job.SAVE_EVERY_SECONDS = 0; job._SAVING_SHARE = 1e9\n"

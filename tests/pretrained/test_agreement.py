@@ -182,7 +182,7 @@ def test_a_model_that_is_not_from_transformers():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("distilbert/distilgpt2", {}),
+        pytest.param("distilbert/distilgpt2", {}, marks=pytest.mark.slow),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {"memory": Recompute(7), "loss_chunk": 16}),
     ],
 )

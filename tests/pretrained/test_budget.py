@@ -37,6 +37,7 @@ def first_peak(model, inputs):
     return peak_bytes(lambda: model(**inputs).loss.backward(), warm_up=False)
 
 
+@pytest.mark.slow
 def test_tighter_budgets_are_kept_with_more_work(inputs):
     model, choices = tiny.with_lora(build()), []
     for budget in (64 * MIB, 2.5 * MIB, 0.85 * MIB):
@@ -61,7 +62,7 @@ def test_a_step_that_the_budget_was_not_planned_for_is_warned_of():
         model(**tiny.padded())
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.slow), "gpt2"])
 def test_the_smallest_budget_that_the_error_gives_is_kept(inputs, kind):
     model = slim(build(kind, num_hidden_layers=2), memory=Recompute(2))
     with pytest.raises(BudgetError, match="The smallest that would do is") as caught:

@@ -38,6 +38,7 @@ def small(dtype=torch.float64, tied=False):
 
 @both_fields
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow_to_interpret
 def test_first_and_second_derivatives(backend, dtype, tied):
     options = {"check_batched_grad": True, "fast_mode": True}
     arguments = small(dtype, tied)

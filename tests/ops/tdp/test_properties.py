@@ -86,6 +86,7 @@ def test_swapping_the_ends_is_negating_the_logit(kernel, size, count):
     forms=st.tuples(layouts, layouts, layouts),
     needed=st.lists(st.booleans(), min_size=10, max_size=10).filter(any),
 )
+@pytest.mark.slow_to_interpret
 def test_the_linear_layer_in_tiles_of_any_size(
     kernel,
     threads,

@@ -33,6 +33,8 @@ def has_kernels(tensor: Tensor) -> bool:
 def backend_for(tensor: Tensor) -> str:
     if not has_kernels(tensor):
         return "reference"
+    if (backend := selection.select(tensor.device)) != "triton":
+        return backend
     dtype = tensor.dtype.to_real()
     dtype = dtype if dtype in _REAL_TYPES else torch.float32
     term_type = dtype
