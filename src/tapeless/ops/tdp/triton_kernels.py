@@ -80,7 +80,7 @@ def backward(
             store(address, param1 + sigmoid * difference, mask)
     for each in tl.static_range(4):
         if targets[each] is not None:
-            earlier = load(targets[each] + column, (column < size) & (accumulate != 0))
+            earlier = load(targets[each] + column, column < size * accumulate)
             tl.debug_barrier()
             store(targets[each] + column, earlier + sums[each], column < size)
 
