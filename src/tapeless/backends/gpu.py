@@ -10,12 +10,12 @@ INTERPRETER_VARIABLE = "TRITON_INTERPRET"
 
 
 def obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" and not (device.type == "cpu" and is_interpreting()):
+        hint = f", or on the CPU with {INTERPRETER_VARIABLE}=1" if device.type == "cpu" else ""
+        return f"the Triton kernels run on CUDA devices{hint}"
     if not _is_installed():
         return "Triton is not installed (pip install the version that your torch requires)"
-    if device.type == "cuda" or (device.type == "cpu" and is_interpreting()):
-        return None
-    hint = f", or on the CPU with {INTERPRETER_VARIABLE}=1" if device.type == "cpu" else ""
-    return f"the Triton kernels run on CUDA devices{hint}"
+    return None
 
 
 def is_interpreting() -> bool:
