@@ -20,6 +20,14 @@ def environment():
     return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
+def gathered(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def gradients_of(model):
+    return [gathered(weight.grad) for weight in model.parameters() if weight.requires_grad]
+
+
 def launch(script, folder):
     """For each rank, each case's outcome."""
     commands = ([sys.executable, script, str(rank)] for rank in range(RANKS))

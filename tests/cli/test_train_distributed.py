@@ -30,7 +30,7 @@ from tapeless.training.trainer import Trainer
 
 import ranks
 from helpers import relative_error
-from ranks import RANKS
+from ranks import RANKS, gradients_of
 from runs import TEXT, report_of
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
@@ -78,8 +78,7 @@ def gradients_are_those_of_the_joined_batch(model, shard):
     shared, whole = Trainer(settings, corpus, pair(), shard=shard), Trainer(settings, corpus)
     shared.step()
     whole.step()
-    found = [getattr(w.grad, "full_tensor", w.grad.clone)() for w in shared.model.parameters()]
-    assert relative_error(found, [weight.grad for weight in whole.model.parameters()]) < 1e-5
+    assert relative_error(gradients_of(shared.model), gradients_of(whole.model)) < 1e-5
     assert shared.losses == pytest.approx(whole.losses, rel=1e-6)
 
 

@@ -27,7 +27,7 @@ from blends import LAYERS, layer_by_definition, randomised
 from forces import Tanh, inputs, settled
 from helpers import WIDTH, Lambda, Plain, branches_of, mlp, pairs_of, relative_error, sample
 from polygons import SWEEP, by_definition, regular
-from ranks import RANKS
+from ranks import RANKS, gathered, gradients_of
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch lacks distributed")
 
@@ -64,8 +64,7 @@ def compare(pairs, wrap, *, accumulate=False, retain=False, tolerance=1e-10, mem
                         loss.backward(retain_graph=True)
                     loss.backward()
         for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
-            found = getattr(ours.grad, "full_tensor", lambda ours=ours: ours.grad)()
-            assert_close(found, expected.grad, rtol=tolerance, atol=tolerance)
+            assert_close(gathered(ours.grad), expected.grad, rtol=tolerance, atol=tolerance)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -124,7 +123,7 @@ def slimmed(wrap):
         for optimizer in optimizers:
             optimizer.step()
     for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
-        assert_close(getattr(ours, "full_tensor", lambda ours=ours: ours)(), expected)
+        assert_close(gathered(ours), expected)
 
 
 def ddp_with_buffers_and_two_forwards():
@@ -172,7 +171,7 @@ def folds(wrap):
     model = wrap(layer)
     model(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
     by_definition(x, SWEEP, torch.exp(1j * theta)).square().mean().backward()
-    assert_close(getattr(layer.theta.grad, "full_tensor", lambda: layer.theta.grad)(), theta.grad)
+    assert_close(gathered(layer.theta.grad), theta.grad)
 
 
 def equilibrium_transformer(wrap, rule):
@@ -185,9 +184,7 @@ def equilibrium_transformer(wrap, rule):
             output = each(batch, batch)
             (output.loss + output.penalty).backward()
     for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
-        assert_close(
-            getattr(ours.grad, "full_tensor", lambda ours=ours: ours.grad)(), expected.grad
-        )
+        assert_close(gathered(ours.grad), expected.grad)
 
 
 def equilibrium_layer(wrap):
@@ -196,8 +193,7 @@ def equilibrium_layer(wrap):
     model = wrap(Equilibrium(force))
     model(x.chunk(RANKS)[dist.get_rank()]).square().mean().backward()
     settled(twin, x).square().mean().backward()
-    found = force.weight.grad
-    assert_close(getattr(found, "full_tensor", lambda: found)(), twin.weight.grad)
+    assert_close(gathered(force.weight.grad), twin.weight.grad)
 
 
 def wrapped_forces_are_refused():
@@ -206,11 +202,6 @@ def wrapped_forces_are_refused():
             Equilibrium(force)(inputs(dtype=torch.float32))
     with pytest.raises(TapelessError, match="FSDPBlock"):
         equilibrium_transformer(fsdp(lambda model: [model.block]), Implicit())
-
-
-def gradients_of(model):
-    gradients = (weight.grad for weight in model.parameters() if weight.requires_grad)
-    return [getattr(each, "full_tensor", each.clone)() for each in gradients]
 
 
 def like_one_process(model, wrap, *batch, loss=lambda y: y.abs().square().mean()):

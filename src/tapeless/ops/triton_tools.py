@@ -36,6 +36,11 @@ def launch(
         )
 
 
+def as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    """Triton has no complex types."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
 def blocks_of(size: int, block: int) -> int:
     return -(-size // block)
 

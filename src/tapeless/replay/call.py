@@ -13,12 +13,10 @@ from tapeless.ops import stream
 from tapeless.replay import tiles
 from tapeless.replay.ambient import Settings
 from tapeless.replay.parking import Layout
-from tapeless.replay.record import Record
+from tapeless.replay.record import OTHER_OUTPUT, Record
 from tapeless.replay.saved import next_node_number, rebuild_on_arrival
 from tapeless.replay.step import Step
 from tapeless.replay.verification import Verifier
-
-_SYMPTOM = "gave a different output"
 
 
 class Tiling(NamedTuple):
@@ -122,9 +120,9 @@ class Call:
             tensors = tensors_of(output)
             found, first = self._digest(tensors, tile), self._digests[tile]
             if [shape for shape, _ in found] != [shape for shape, _ in first]:
-                record.require_equal(None, 0, _SYMPTOM)
+                raise record.mismatch(OTHER_OUTPUT)
             for (_, digest), (_, expected) in zip(found, first, strict=True):
-                record.require_equal(digest, expected, _SYMPTOM)
+                record.require_equal(digest, expected, OTHER_OUTPUT)
             return [each.detach() for each in tensors]
 
         return record.replay(state, verify, fill=fill)

@@ -19,6 +19,8 @@ from tapeless.replay.verification import Verifier
 
 Result = TypeVar("Result")
 
+OTHER_OUTPUT, _OTHER_SAVES = "gave a different output", "saved different tensors"
+
 
 class Record:
     """All that one call of a step depended on, apart from its input."""
@@ -32,7 +34,7 @@ class Record:
         self._arguments = Arguments(step.kwargs)
         self._modules = ModuleState([step.module, *self._arguments.modules])
 
-    def run(self, call: Step, state: Sequence[Tensor], rebuild: Callable[[], object]) -> Any:
+    def run(self, call: Step, state: Sequence[Tensor], rebuild: Callable[[], None]) -> Any:
         """The first call. Autograd calls ``rebuild`` when it needs a tensor that was saved."""
         x = state[0]
         self._requires_grad = [each.requires_grad for each in state]
@@ -68,7 +70,9 @@ class Record:
                 undos.append(part.apply())
             result = verify(self._run_again(capture, state))
             digest = capture.digest_like(self._fingerprint, state[0].device, self._backend)
-            self.require_equal(digest, self._fingerprint.digest, "saved different tensors")
+            if digest is None:
+                raise self.mismatch(_OTHER_SAVES)
+            self.require_equal(digest, self._fingerprint.digest, _OTHER_SAVES)
             if fill:
                 capture.hand_over(self._handles)
                 self._verifier.handles = self._handles
@@ -88,10 +92,10 @@ class Record:
     def saved_sizes(self) -> list[int]:
         return self._fingerprint.sizes
 
-    def require_equal(self, found: Digest | None, expected: Digest, symptom: str) -> None:
-        """None is for tensors that differ in more than their values."""
-        if found is None:
-            raise self._verifier.failure(self._step.name, symptom)
+    def mismatch(self, symptom: str) -> ReplayError:
+        return self._verifier.failure(self._step.name, symptom)
+
+    def require_equal(self, found: Digest, expected: Digest, symptom: str) -> None:
         self._verifier.require_equal(found, expected, self._step.name, symptom)
 
     def _run_again(self, capture: saved.Capture, state: Sequence[Tensor]) -> Any:
@@ -107,7 +111,7 @@ class Record:
         except (ReplayError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise self._verifier.failure(self._step.name, f"raised {error!r}") from error
+            raise self.mismatch(f"raised {error!r}") from error
 
     def _refuse_if_written(self) -> None:
         argument, weight = self._arguments.changed(), self._modules.weights.changed()

@@ -51,7 +51,7 @@ class Capture:
 
     __slots__ = ("_handles", "_nodes", "_tensors", "name", "rebuild")
 
-    def __init__(self, name: str, rebuild: Callable[[], object] | None) -> None:
+    def __init__(self, name: str, rebuild: Callable[[], None] | None) -> None:
         self.name = name
         self.rebuild = rebuild
         self._handles: list[Handle] = []

@@ -24,7 +24,7 @@ from tapeless.replay.ambient import Settings
 from tapeless.replay.anchoring import Anchoring, counting_pool
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
-from tapeless.replay.record import Record
+from tapeless.replay.record import OTHER_OUTPUT, Record
 from tapeless.replay.saved import next_node_number, rebuild_on_arrival
 from tapeless.replay.step import Branch
 from tapeless.replay.verification import Verifier
@@ -66,10 +66,8 @@ class Tape:
         self._parked, self._streams = Parked([*itertools.chain(*self._streams)]), []
 
     def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
-        record, first_node = (
-            Record(step, settings, self._backend, self._verifier),
-            next_node_number(),
-        )
+        record = Record(step, settings, self._backend, self._verifier)
+        first_node = next_node_number()
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
         rebuild_on_arrival(term, first_node, self._arrive, index)
@@ -132,7 +130,7 @@ class Tape:
                 digest = repeated.digest
             else:
                 moved, digest = half.subtract(self._streams[target], term, addition, self._backend)
-            record.require_equal(digest, addition.digest, "gave a different output")
+            record.require_equal(digest, addition.digest, OTHER_OUTPUT)
             return moved
 
         moved = record.replay((self._streams[1 - target].value,), move, fill=fill)

@@ -83,6 +83,7 @@ def _prepare(kind: str, steps: int) -> Callable[[str], Trial]:
 
 
 def _by_inversion_alone(x: Tensor, schedule: Sequence[int], seed: Tensor) -> Tensor:
-    kernel, chain = KERNELS[choose(selection.requested(), [x])], Chain(schedule, EPS, False)
+    kernel = KERNELS[choose(selection.requested(), [x])]
+    chain = Chain(schedule, EPS, has_angles=False)
     found: Tensor = kernel.unfold(x, None, chain, seed, False, ops.fold_chain(x, schedule))[0]
     return found

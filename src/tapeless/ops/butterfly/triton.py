@@ -16,7 +16,7 @@ from tapeless.ops.butterfly.conversion import computable, converted
 from tapeless.ops.butterfly.layout import Layout
 from tapeless.ops.butterfly.phases import WARPS, Phase, phases_of
 from tapeless.ops.memory import resolved, with_dense_rows
-from tapeless.ops.triton_tools import BUSY_PROGRAMS, blocks_of, launch
+from tapeless.ops.triton_tools import BUSY_PROGRAMS, as_reals, blocks_of, launch
 
 _SCRATCH_ELEMENTS = 2**24
 # A longer sum in one register would stall.
@@ -107,7 +107,7 @@ class _Run:
         parts = blocks_of(rows, self._share(phase, rows)) * phase.tiles_per_matrix
         # Atomic additions would sum in another order on each run.
         partial_sums = target.new_empty((parts, *target.shape))
-        self._launch(triton_kernels.backward, index, rows, *arrays, _reals(partial_sums))
+        self._launch(triton_kernels.backward, index, rows, *arrays, as_reals(partial_sums))
         if accumulate:
             target += partial_sums.sum(0)
         else:
@@ -120,7 +120,7 @@ class _Run:
 
     def _launch(self, kernel: object, index: int, rows: int, *arrays: object) -> None:
         (block, phase), stacks = self._phases[index], self._layout.stacks
-        twiddle, share = _reals(self.twiddle[:, block, phase.matrices]), self._share(phase, rows)
+        twiddle, share = as_reals(self.twiddle[:, block, phase.matrices]), self._share(phase, rows)
         programs = blocks_of(rows, share) * stacks * phase.tiles
         sizes = (twiddle.stride(0), rows, share, stacks)
         arguments = (twiddle, *arrays, *sizes)
@@ -134,7 +134,7 @@ class _Run:
         else:
             steps = (tensor.stride(1) if tensor.shape[1] > 1 else 0, tensor.shape[2], 0)
         parts = 2 if tensor.is_complex() else 1
-        return _reals(tensor), *(parts * each for each in (tensor.stride(0), *steps))
+        return as_reals(tensor), *(parts * each for each in (tensor.stride(0), *steps))
 
 
 @functools.cache
@@ -145,7 +145,3 @@ def _as_constants(phase: Phase) -> Phase:
 def _first_level(x: Tensor, layout: Layout) -> Tensor:
     shape = (layout.rows, layout.input_stacks, layout.input_width)
     return with_dense_rows(resolved(x).detach().reshape(shape))
-
-
-def _reals(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -13,7 +13,7 @@ from tapeless.ops.fold.chain import Chain, vertex_count
 from tapeless.ops.fold.matrices import as_matrix, real_steps
 from tapeless.ops.fold.triton_kernels import LANES, ROW
 from tapeless.ops.memory import dense_like
-from tapeless.ops.triton_tools import blocks_of, launch
+from tapeless.ops.triton_tools import as_reals, blocks_of, launch
 
 # Beyond this much scratch, a program takes several groups of polygons in turn.
 _SCRATCH_BYTES = 32 * 2**20
@@ -90,7 +90,7 @@ class _Run:
 def _array(polygons: Tensor) -> tuple[Tensor | int, ...]:
     matrix = as_matrix(polygons.detach())
     steps = real_steps(matrix.dtype, matrix.shape[1], *matrix.stride())
-    return torch.view_as_real(matrix) if matrix.is_complex() else matrix, *steps
+    return as_reals(matrix), *steps
 
 
 def _schedule_beside(x: Tensor, chain: Chain) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tapeless.ops.stream import triton_kernels
 from tapeless.ops.stream.pool import Pool
 from tapeless.ops.stream.state import Stream
-from tapeless.ops.triton_tools import blocks_of, launch
+from tapeless.ops.triton_tools import as_reals, blocks_of, launch
 
 _BLOCK, _WARPS = 1024, 4
 # A kernel is compiled for each list of dtypes, and short lists recur.
@@ -67,6 +67,5 @@ def _new_digest(like: Tensor) -> Tensor:
 
 
 def _run(kernel: object, arrays: Sequence[Tensor], size: int, *numbers: int) -> None:
-    reals = (torch.view_as_real(each.detach()) if each.is_complex() else each for each in arrays)
-    programs = blocks_of(size, _BLOCK)
+    reals, programs = map(as_reals, arrays), blocks_of(size, _BLOCK)
     launch(kernel, programs, *reals, size, *numbers, warps=_WARPS, fused=False, BLOCK=_BLOCK)
