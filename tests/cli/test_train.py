@@ -200,15 +200,59 @@ def test_a_pickle_is_never_loaded(refused):
         (lambda tensors, header: tensors.pop("optimizer.norm.bias.exp_avg"), "do not fit"),
     ],
 )
-def test_a_damaged_checkpoint_gets_one_line(refused, damage, message):
+def test_a_malformed_checkpoint_without_a_checksum_gets_one_line(refused, damage, message):
     train("run")
     path = "run/checkpoint.safetensors"
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["tapeless"])
     tensors = safetensors.torch.load(Path(path).read_bytes())
+    del header["checksum"]
     damage(tensors, header)
     safetensors.torch.save_file(tensors, path, {"tapeless": json.dumps(header)})
     assert message in refused("--out", "run", "--resume")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (rb'\"seed\": 0', rb'\"seed\": 1'),
+        (rb'\"learning_rate\": 0.004', rb'\"learning_rate\": 0.904'),
+        (b'"losses":{"dtype":"F32"', b'"losses":{"dtype":"I32"'),
+        (b"[256,8]", b"[8,256]"),
+    ],
+)
+def test_a_damaged_header_is_refused(refused, right, wrong):
+    train("run")
+    path = Path("run/checkpoint.safetensors")
+    path.write_bytes(path.read_bytes().replace(right, wrong, 1))
+    assert "do not match its checksum" in refused("--out", "run", "--resume")
+
+
+def test_a_flipped_bit_in_any_tensor_is_refused(refused):
+    train("run")
+    path = Path("run/checkpoint.safetensors")
+    whole = path.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    entries = json.loads(whole[8:start])
+    del entries["__metadata__"]
+    assert len(entries) > 20
+    for entry in entries.values():
+        damaged = bytearray(whole)
+        damaged[start + entry["data_offsets"][0]] ^= 1
+        path.write_bytes(damaged)
+        assert "checkpoint.safetensors: it is damaged" in refused("--out", "run", "--resume")
+        assert path.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_a_stored_checkpoint_opens_whole(stored):
+    """Each is TEXT after 3 steps, and must never be written again."""
+    shutil.copytree(stored, "run")
+    assert main(["train", "--out", "run", "--resume"]) == 0
+    before, after = (
+        safetensors.torch.load_file(Path(out, "checkpoint.safetensors")) for out in (stored, "run")
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 def test_format_1_still_resumes_and_its_report_keeps_its_keys():

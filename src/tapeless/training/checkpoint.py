@@ -1,6 +1,7 @@
 """A run's whole state as one safetensors file. Reading it never unpickles or runs anything."""
 
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,7 @@ def save(path: Path, trainer: Trainer, source: TextSource) -> None:
     whole = {name: trainer.placement.whole(tensor) for name, tensor in tensors.items()}
     with trainer.team.agreeing():
         if trainer.team.leads:
-            metadata = {_METADATA_KEY: json.dumps(header)}
+            metadata = {_METADATA_KEY: json.dumps(header | {"checksum": _checksum(header, whole)})}
             write_atomically(path, safetensors.torch.save(whole, metadata))
 
 
@@ -113,12 +114,28 @@ def load(path: Path) -> Checkpoint:
                 )
             # Cloned off the mapped file, which the next save replaces.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
+            raise _unreadable(path, "it is damaged, as its contents do not match its checksum")
         settings, source = Settings(**header["settings"]), TextSource(**header["source"])
         return Checkpoint(path, settings, source, header["text_sha256"], header["scaler"], tensors)
     except safetensors.SafetensorError:
         raise _unreadable(path, "it is not a whole safetensors file") from None
     except (KeyError, TypeError, ValueError):
         raise _unreadable(path, "its header is not one that tapeless train writes") from None
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    """Part of the format: stored files stop opening if this changes."""
+    names = sorted(tensors)
+    layout = [
+        (name, str(tensors[name].dtype).removeprefix("torch."), tensors[name].shape)
+        for name in names
+    ]
+    digest = hashlib.sha256(json.dumps([header, layout], sort_keys=True).encode())
+    for name in names:
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _unreadable(path: Path, reason: str) -> CommandError:
