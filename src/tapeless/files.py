@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, *, outdating: Iterable[Path] = ()) -> None:
+    """The ``outdating`` files are removed once the data is on disk, just before it is in place."""
     if path.exists() and not path.is_file():
         # A pipe or a device, such as /dev/stdout, must be written to and never replaced.
         path.write_bytes(data)
@@ -22,6 +24,8 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        for outdated in outdating:
+            outdated.unlink(missing_ok=True)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ import torch
 from tapeless.cli import main
 from tapeless.training import checkpoint, costs
 from tapeless.training.folder import RunFolder
+from tapeless.training.trainer import Trainer
 
 from runs import STORED, TEXT, report_of
 
@@ -132,12 +133,94 @@ def test_a_stopped_run_resumes_to_the_same_result(name):
     assert set(contents("parts")) == set(contents("whole"))
 
 
-def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start():
-    Path("parts").mkdir()
-    Path("parts/.lock").touch()
-    train("parts", "--resume")
-    train("whole")
-    assert outcome("parts") == outcome("whole")
+def left_by_kills(monkeypatch, *options, **keywords):
+    """Copies of the folder ``run`` as a kill just before each change to it would leave it."""
+    copies = []
+
+    def copying_first(change):
+        def wrapper(*arguments, **keywords):
+            copies.append(shutil.copytree("run", f"killed-{len(copies)}"))
+            return change(*arguments, **keywords)
+
+        return wrapper
+
+    with monkeypatch.context() as patch:
+        for owner, name in ((Path, "replace"), (Path, "unlink"), (Trainer, "step")):
+            patch.setattr(owner, name, copying_first(getattr(owner, name)))
+        train("run", *options, **keywords)
+    distinct = {tuple(sorted(contents(copy).items())): copy for copy in copies}
+    return list(distinct.values())
+
+
+def test_a_run_killed_at_any_moment_resumes_as_itself_or_not_at_all(monkeypatch, refused):
+    unrecorded, *recorded = left_by_kills(monkeypatch, "--seed", "5")
+    assert "without --resume" in refused("--out", unrecorded, "--resume")
+    assert any("checkpoint.safetensors" not in contents(folder) for folder in recorded)
+    for folder in recorded:
+        assert main(["train", "--out", folder, "--resume"]) == 0
+        assert outcome(folder) == outcome("run")
+        assert contents(folder).keys() == contents("run").keys()
+
+
+def test_a_run_without_a_checkpoint_yet_keeps_its_text_and_flags(monkeypatch, refused):
+    folder = left_by_kills(monkeypatch)[1]
+    assert "checkpoint.safetensors" not in contents(folder)
+    Path("other.txt").write_text(TEXT.upper())
+    assert "not the one" in refused("other.txt", "--out", folder, "--resume")
+    assert "started with --width 8" in refused("--width", "16", "--out", folder, "--resume")
+    train(folder, "--resume")
+    assert outcome(folder) == outcome("run")
+
+
+@pytest.mark.parametrize("leftovers", [[], [".lock"], [".lock", ".checkpoint.safetensors.partial"]])
+def test_a_folder_that_names_no_run_is_not_resumed(refused, leftovers):
+    Path("run").mkdir()
+    for name in leftovers:
+        Path("run", name).touch()
+    assert "No checkpoint to resume in run" in refused("--out", "run", "--resume")
+    train("run")
+    assert set(contents("run")) == {"report.json", "loss.png", "checkpoint.safetensors"}
+
+
+def test_an_overwrite_killed_at_any_moment_leaves_one_run(monkeypatch, capsys):
+    train("run")
+    old, outcomes = contents("run"), {True: outcome("run")}
+    folders = left_by_kills(monkeypatch, "--overwrite", "--seed", "5")
+    outcomes[False], seen = outcome("run"), set()
+    for folder in folders:
+        found = contents(folder)
+        is_old = found["checkpoint.safetensors"] == old["checkpoint.safetensors"]
+        seen.add(is_old)
+        for name in found.keys() & old.keys():
+            assert (found[name] == old[name]) == is_old
+        if is_old and ".checkpoint.safetensors.partial" not in found:
+            assert found.keys() >= old.keys()
+        capsys.readouterr()
+        assert main(["train", "--out", folder, "--resume"]) == 0
+        assert outcome(folder) == outcomes[is_old]
+        is_warned = "the earlier run goes on" in capsys.readouterr().err
+        assert is_warned == (is_old and ".start.safetensors" in found)
+    assert seen == {True, False}
+
+
+def test_an_overwrite_that_fails_at_once_leaves_the_earlier_run(refused):
+    train("run")
+    before = contents("run")
+    options = ["--out", "run", "--overwrite", "--learning-rate", "1e18"]
+    assert "diverged" in refused("text.txt", *TINY, *options)
+    assert contents("run") == before
+
+
+def test_an_overwrite_interrupted_at_once_leaves_the_earlier_run(monkeypatch, capsys):
+    train("run")
+    before = contents("run")
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda run: (step(run), signal.raise_signal(signal.SIGINT))
+    )
+    assert main(["train", "text.txt", *TINY, "--out", "run", "--overwrite"]) == 130
+    assert "still holds the earlier run" in " ".join(capsys.readouterr().out.split())
+    assert contents("run") == before
 
 
 def test_a_failed_write_keeps_the_earlier_checkpoint(monkeypatch, refused):
@@ -169,9 +252,12 @@ def test_an_existing_run_is_left_alone(refused, arguments, message):
     assert contents("run") == before
 
 
-def test_overwrite_replaces_a_run():
+@pytest.mark.parametrize("steps", [0, 1, 6])
+def test_overwrite_replaces_a_run(steps):
     train("run")
-    assert train("run", "--overwrite", "--seed", "5")["settings"]["seed"] == 5
+    train("run", "--overwrite", "--seed", "5", steps=steps)
+    train("fresh", "--seed", "5", steps=steps)
+    assert outcome("run") == outcome("fresh")
 
 
 def test_two_runs_cannot_share_a_folder(refused):
@@ -215,8 +301,8 @@ def test_a_malformed_checkpoint_without_a_checksum_gets_one_line(refused, damage
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        (rb'\"seed\": 0', rb'\"seed\": 1'),
-        (rb'\"learning_rate\": 0.004', rb'\"learning_rate\": 0.904'),
+        (rb"\"seed\": 0", rb"\"seed\": 1"),
+        (rb"\"learning_rate\": 0.004", rb"\"learning_rate\": 0.904"),
         (b'"losses":{"dtype":"F32"', b'"losses":{"dtype":"I32"'),
         (b"[256,8]", b"[8,256]"),
     ],

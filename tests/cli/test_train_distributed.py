@@ -146,6 +146,19 @@ def a_failure_in_one_process_stops_both():
     assert (status, "disk full" in printed) == ((2, True) if pair().leads else (0, False))
 
 
+def a_run_stopped_in_its_first_save_resumes_as_itself():
+    start = ["text.txt", *TINY, "--depth=1", "--steps=3", "--seed=5"]
+    with mock.patch.object(checkpoint, "save", side_effect=KeyboardInterrupt):
+        assert command(*start, "--out=early")[0] == 130
+    together("--out=early", "--resume")
+    together(*start, "--out=unbroken")
+    assert_close(tensors_of("early"), tensors_of("unbroken"), rtol=0, atol=0)
+    dist.barrier()
+    command(*start, "--out=early", "--overwrite", "--learning-rate=1e18", "--shard")
+    assert_close(tensors_of("early"), tensors_of("unbroken"), rtol=0, atol=0)
+    assert report_of("early")["settings"] == report_of("unbroken")["settings"]
+
+
 def a_signal_to_one_process_stops_both_after_the_same_step():
     step = Trainer.step
 
@@ -180,6 +193,7 @@ CASES = {
     "overflow under fsdp2": lambda: an_overflow_in_one_process_skips_the_step_in_both(True),
     "bad input": the_leader_alone_reports_bad_input,
     "one fails": a_failure_in_one_process_stops_both,
+    "stopped in the first save": a_run_stopped_in_its_first_save_resumes_as_itself,
     "one is signalled": a_signal_to_one_process_stops_both_after_the_same_step,
 }
 

@@ -174,7 +174,9 @@ def _show_plan(console: Console, job: Job) -> None:
 
 def _show_interruption(console: Console, job: Job) -> None:
     advice = "Nothing was saved, as there is no --out."
-    if job.folder is not None:
+    if job.spares_earlier_run:
+        advice = "Nothing was saved, and --out still holds the earlier run."
+    elif job.folder is not None:
         command = f"tapeless train --out {shlex.quote(str(job.folder.path))} --resume"
         if (team := job.trainer.team).is_launched:
             shard = " --shard" if job.trainer.placement.is_sharded else ""

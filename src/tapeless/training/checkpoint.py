@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from tapeless.errors import CommandError
 from tapeless.files import write_atomically
+from tapeless.training.corpus import Corpus
 from tapeless.training.settings import Settings
 from tapeless.training.trainer import Trainer
 
@@ -39,12 +41,14 @@ class Checkpoint:
     scaler: dict[str, Any]
     tensors: dict[str, Tensor]
 
-    def restore(self, trainer: Trainer) -> None:
-        if trainer.corpus.sha256 != self.text_sha256:
+    def refuse_other_text(self, corpus: Corpus) -> None:
+        if corpus.sha256 != self.text_sha256:
             raise CommandError(
                 f"The text is not the one that {self.path} was trained on. Name the same files in "
                 "the same order, or start a new run."
             )
+
+    def restore(self, trainer: Trainer) -> None:
         try:
             trainer.result.load_state_dict(self._weights("model.", trainer))
             if trainer.model is not trainer.result:
@@ -78,7 +82,9 @@ class Checkpoint:
         return state
 
 
-def save(path: Path, trainer: Trainer, source: TextSource) -> None:
+def save(
+    path: Path, trainer: Trainer, source: TextSource, *, outdating: Iterable[Path] = ()
+) -> None:
     """The file has whole tensors, however many processes share them."""
     tensors = {f"model.{name}": tensor for name, tensor in trainer.result.state_dict().items()}
     if trainer.model is not trainer.result:
@@ -89,6 +95,18 @@ def save(path: Path, trainer: Trainer, source: TextSource) -> None:
     tensors["losses"] = torch.tensor(trainer.losses, dtype=torch.float32)
     if trainer.unconverged_steps:
         tensors["unconverged_steps"] = torch.tensor(trainer.unconverged_steps)
+    whole = {name: trainer.placement.whole(tensor) for name, tensor in tensors.items()}
+    with trainer.team.agreeing():
+        if trainer.team.leads:
+            write_atomically(path, _encoded(trainer, source, whole), outdating=outdating)
+
+
+def save_start(path: Path, trainer: Trainer, source: TextSource) -> None:
+    """A checkpoint without tensors. Before the first step, the settings decide them all."""
+    write_atomically(path, _encoded(trainer, source, {}))
+
+
+def _encoded(trainer: Trainer, source: TextSource, tensors: dict[str, Tensor]) -> bytes:
     header = {
         "format_version": FORMAT_VERSION,
         "settings": dataclasses.asdict(trainer.settings),
@@ -96,11 +114,8 @@ def save(path: Path, trainer: Trainer, source: TextSource) -> None:
         "text_sha256": trainer.corpus.sha256,
         "scaler": trainer.scaler.state_dict(),
     }
-    whole = {name: trainer.placement.whole(tensor) for name, tensor in tensors.items()}
-    with trainer.team.agreeing():
-        if trainer.team.leads:
-            metadata = {_METADATA_KEY: json.dumps(header | {"checksum": _checksum(header, whole)})}
-            write_atomically(path, safetensors.torch.save(whole, metadata))
+    header["checksum"] = _checksum(header, tensors)
+    return safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header)})
 
 
 def load(path: Path) -> Checkpoint:

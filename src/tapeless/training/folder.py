@@ -1,5 +1,6 @@
 """The folder that holds a run."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.report = path / "report.json"
         self.plot = path / "loss.png"
+        # Says which run was started here, until that run has a checkpoint.
+        self.start = path / ".start.safetensors"
         self._lock = path / ".lock"
 
     def holds_a_run(self) -> bool:
@@ -28,19 +31,29 @@ class RunFolder:
                 "replace it, or another --out."
             )
 
-    def load(self) -> checkpoint.Checkpoint | None:
-        """The run to resume; None for one that was killed while writing its first checkpoint."""
-        if self.checkpoint.exists():
-            return checkpoint.load(self.checkpoint)
-        if self._lock.exists() and not self.holds_a_run():
-            return None
+    def load(self) -> checkpoint.Checkpoint:
+        """The checkpoint, or the start of a run that stopped before it had one."""
+        for file in (self.checkpoint, self.start):
+            if file.exists():
+                return checkpoint.load(file)
         raise CommandError(
-            f"No checkpoint to resume in {self.path}. Check --out, or drop --resume."
+            f"No checkpoint to resume in {self.path}. Check --out, or start the run with its text "
+            "and flags and without --resume."
         )
 
-    def discard_results(self) -> None:
-        self.report.unlink(missing_ok=True)
-        self.plot.unlink(missing_ok=True)
+    def warn_of_lost_replacement(self, resumed: checkpoint.Checkpoint) -> None:
+        """Whoever killed an ``--overwrite`` early may believe that they are resuming it."""
+        if not self.start.exists():
+            return
+        with suppress(CommandError):
+            started = checkpoint.load(self.start)
+            if (started.settings, started.text_sha256) == (resumed.settings, resumed.text_sha256):
+                return
+        warnings.warn(
+            f"The run that was to replace the one in {self.path} was killed before its first "
+            "checkpoint, so the earlier run goes on. To replace it, repeat the --overwrite.",
+            stacklevel=1,
+        )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -58,5 +71,8 @@ class RunFolder:
             try:
                 yield
             finally:
+                with suppress(OSError):
+                    if self.checkpoint.exists():
+                        self.start.unlink(missing_ok=True)
                 with suppress(OSError):
                     self._lock.unlink()

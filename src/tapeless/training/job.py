@@ -25,6 +25,8 @@ SAVE_EVERY_SECONDS = 10
 _MAY_CHANGE_ON_RESUME = ("steps", "memory", "device")
 # However slow the disk, saving takes no more than this share of the time.
 _SAVING_SHARE = 0.05
+# The second step is the first to need the optimizer's memory, and the first to try its weights.
+_STEPS_BEFORE_REPLACING = 2
 
 
 class Job:
@@ -32,7 +34,18 @@ class Job:
         self.trainer = trainer
         self.source = source
         self.folder = folder
+        self.spares_earlier_run = False
+        """Whether the folder still holds the run that this one is to replace."""
+        self._outdated: tuple[Path, ...] = ()
         self._next_save = 0.0
+
+    def start_afresh(self, folder: RunFolder) -> None:
+        team = self.trainer.team
+        with team.agreeing():
+            if team.leads:
+                checkpoint.save_start(folder.start, self.trainer, self.source)
+        self.spares_earlier_run = team.from_leader(folder.holds_a_run)
+        self._outdated = (folder.report, folder.plot)
 
     def step(self) -> None:
         self.trainer.step()
@@ -41,11 +54,18 @@ class Job:
             self.save()
 
     def save(self) -> None:
-        if self.folder is not None:
-            start = time.monotonic()
-            checkpoint.save(self.folder.checkpoint, self.trainer, self.source)
-            end = time.monotonic()
-            self._next_save = end + max(SAVE_EVERY_SECONDS, (end - start) / _SAVING_SHARE)
+        """An earlier run is not given up for one that has yet to show that it can train."""
+        trainer = self.trainer
+        is_proven = trainer.steps_done >= min(_STEPS_BEFORE_REPLACING, trainer.settings.steps)
+        if self.folder is None or (self.spares_earlier_run and not is_proven):
+            return
+        start = time.monotonic()
+        checkpoint.save(self.folder.checkpoint, trainer, self.source, outdating=self._outdated)
+        if trainer.team.leads:
+            self.folder.start.unlink(missing_ok=True)
+        self.spares_earlier_run, self._outdated = False, ()
+        end = time.monotonic()
+        self._next_save = end + max(SAVE_EVERY_SECONDS, (end - start) / _SAVING_SHARE)
 
     def finish(self) -> Report:
         report = Report.of(self.trainer)
@@ -60,6 +80,8 @@ class _Inputs(NamedTuple):
     source: TextSource
     text: bytes
     saved: checkpoint.Checkpoint | None
+    continues: bool
+    """Whether ``saved`` is the folder's checkpoint, and not merely a run's start."""
 
 
 @contextmanager
@@ -79,14 +101,15 @@ def open_job(
     if folder is None and (resume or overwrite):
         team.fail("--resume and --overwrite need --out, the run's folder.")
     read = functools.partial(_read_inputs, paths, encoding, options, folder if resume else None)
-    settings, source, text, saved = team.from_leader(read)
+    settings, source, text, saved, continues = team.from_leader(read)
     with team.agreeing():
         corpus = Corpus(text, settings)
+        if saved is not None:
+            saved.refuse_other_text(corpus)
     job = Job(Trainer(settings, corpus, team, shard=shard), source, folder)
     with team.agreeing():
-        if saved is not None:
+        if saved is not None and continues:
             saved.restore(job.trainer)
-    del saved
     if job.trainer.steps_done > settings.steps:
         team.fail(
             f"The run has already done {job.trainer.steps_done} steps; --steps cannot be lower."
@@ -98,8 +121,11 @@ def open_job(
                 stack.enter_context(folder.claimed())
                 if not (resume or overwrite):
                     folder.refuse_if_used()
-                if overwrite:
-                    folder.discard_results()
+                if saved is not None and continues:
+                    folder.warn_of_lost_replacement(saved)
+        del saved
+        if folder is not None and not continues:
+            job.start_afresh(folder)
         job.save()
         yield job
 
@@ -113,9 +139,9 @@ def _read_inputs(
     if saved is not None and not paths:
         paths, encoding = list(map(Path, saved.source.paths)), encoding or saved.source.encoding
     source = TextSource([str(path.absolute()) for path in paths], encoding)
-    return _Inputs(
-        settings, source, read_texts(paths, encoding) if paths else default_text(), saved
-    )
+    text = read_texts(paths, encoding) if paths else default_text()
+    continues = resumed is not None and saved is not None and saved.path == resumed.checkpoint
+    return _Inputs(settings, source, text, saved, continues)
 
 
 def _resumed(saved: Settings, options: dict[str, Any]) -> Settings:
