@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import os
 import pickle
@@ -223,15 +225,109 @@ def test_an_overwrite_interrupted_at_once_leaves_the_earlier_run(monkeypatch, ca
     assert contents("run") == before
 
 
-def test_a_failed_write_keeps_the_earlier_checkpoint(monkeypatch, refused):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("checkpoint.safetensors", ["--resume", "--steps", "9"]),
+        ("checkpoint.safetensors", ["text.txt", *TINY, "--overwrite", "--seed", "5"]),
+        (".start.safetensors", ["text.txt", *TINY, "--overwrite"]),
+        ("loss.png", ["--resume"]),
+        ("report.json", ["--resume"]),
+    ],
+)
+def test_a_full_disk_names_the_file_and_keeps_the_run(monkeypatch, refused, name, arguments):
     def full_disk(_):
-        raise OSError("No space left on device")
+        if Path("run", f".{name}.partial").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     train("run")
     before = contents("run")
     monkeypatch.setattr(os, "fsync", full_disk)
-    assert "No space left" in refused("--out", "run", "--resume", "--steps", "9")
+    line = refused("--out", "run", *arguments)
+    assert f"Cannot write {Path('run', name)}: No space left on device. Make room" in line
     assert contents("run") == before
+
+
+def exhaust_cpu(*_, **__):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def exhaust_python(*_, **__):
+    bytearray(2**60)
+
+
+def exhaust_gpu(*_, **__):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_cpu, exhaust_python, exhaust_gpu])
+@pytest.mark.parametrize(
+    ("target", "activity", "remedy"),
+    [
+        ("tapeless.training.job.read_texts", "reading", "less text"),
+        ("tapeless.training.recipes.ReversibleTransformer", "building", "--width"),
+        ("torch.optim.AdamW.load_state_dict", "building", "--width"),
+        ("safetensors.torch.save", "saving", "--width"),
+        ("torch.amp.GradScaler.update", "training", "--batch"),
+        ("tapeless.training.trainer.Trainer.validate", "validating", "--batch"),
+        ("tapeless.training.costs.footprint_of", "validating and measuring", "--batch"),
+    ],
+)
+def test_running_out_of_memory_gets_one_line_and_the_run_resumes(
+    monkeypatch, refused, exhaust, target, activity, remedy
+):
+    train("whole", steps=2)
+    train("run", steps=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(target, exhaust)
+        line = refused("--out", "run", "--resume", "--steps", "2")
+    assert f"Out of memory while {activity}" in line
+    assert remedy in line
+    train("run", "--resume", steps=2)
+    assert outcome("run") == outcome("whole")
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_the_steps_before_memory_ran_out_are_saved(monkeypatch, refused, precision):
+    objective = Trainer.objective
+
+    def exhausting_in_backward(run, *batch):
+        if run.steps_done == 4:
+            run.model.stack.blocks[0].f.register_forward_hook(
+                lambda *_: exhaust_cpu() if next(calls) else None
+            )
+        return objective(run, *batch)
+
+    calls = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "objective", exhausting_in_backward)
+        line = refused("text.txt", *TINY, "--precision", precision, "--out", "run")
+    assert "Out of memory while training. Go on with --resume" in line
+    assert len(checkpoint.load(Path("run/checkpoint.safetensors")).tensors["losses"]) == 4
+    train("run", "--resume")
+    train("whole", "--precision", precision)
+    assert outcome("run") == outcome("whole")
+
+
+def test_an_overwrite_that_runs_out_of_memory_leaves_the_earlier_run(monkeypatch, refused):
+    train("run")
+    before = contents("run")
+    monkeypatch.setattr(Trainer, "objective", exhaust_cpu)
+    line = refused("text.txt", *TINY, "--memory", "store", "--out", "run", "--overwrite")
+    assert line.endswith("Use --memory invert, or a lower --batch, --context, --width or --depth.")
+    assert contents("run") == before
+
+
+def test_plain_autograd_is_left_out_if_it_runs_out_of_memory(monkeypatch, capsys):
+    monkeypatch.setattr(costs, "_stored_step", exhaust_cpu)
+    assert train("run")["plain_autograd"] is None
+    assert "Out of memory while running plain autograd" in capsys.readouterr().err
+
+
+def test_another_runtime_error_is_not_blamed_on_memory(monkeypatch):
+    monkeypatch.setattr(Trainer, "objective", lambda *_: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        train("run")
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-import torch
-
 import tapeless
 from tapeless.backends import library
 from tapeless.cli import bench, info, plan, train
 from tapeless.errors import CommandError, TapelessError
+from tapeless.files import explain
+from tapeless.training.shortage import needing_memory
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,16 +46,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.print_help()
             return 0
         _load_library()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needing_memory("running", "Use a smaller model or batch."):
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             return int(options.run(options))
     except KeyboardInterrupt:
         _complain("interrupted")
         return 130
-    except (TapelessError, OSError) as error:
+    except TapelessError as error:
         _complain(f"error: {error}")
-    except (MemoryError, torch.OutOfMemoryError):
-        _complain("error: out of memory. Use a smaller model or batch.")
+    except OSError as error:
+        _complain(f"error: {explain(error)}")
     return 2
 
 

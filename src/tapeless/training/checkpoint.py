@@ -16,6 +16,7 @@ from tapeless.errors import CommandError
 from tapeless.files import write_atomically
 from tapeless.training.corpus import Corpus
 from tapeless.training.settings import Settings
+from tapeless.training.shortage import is_out_of_memory
 from tapeless.training.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -59,7 +60,9 @@ class Checkpoint:
             trainer.losses = [float(loss) for loss in self.tensors["losses"].tolist()]
             unconverged = self.tensors.get("unconverged_steps", torch.zeros(0))
             trainer.unconverged_steps = [int(step) for step in unconverged.tolist()]
-        except (KeyError, RuntimeError, TypeError, ValueError):
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             raise _unreadable(self.path, "its tensors do not fit its settings") from None
 
     def _section(self, prefix: str) -> dict[str, Tensor]:
@@ -115,6 +118,10 @@ def _encoded(trainer: Trainer, source: TextSource, tensors: dict[str, Tensor]) -
         "scaler": trainer.scaler.state_dict(),
     }
     header["checksum"] = _checksum(header, tensors)
+    # safetensors makes two copies and aborts the process if refused them. torch raises.
+    torch.empty(
+        2 * sum(tensor.nbytes for tensor in tensors.values()), dtype=torch.uint8, device="cpu"
+    )
     return safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header)})
 
 

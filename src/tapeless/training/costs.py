@@ -1,6 +1,8 @@
 """The trained model's memory and step time beside plain autograd's."""
 
 import functools
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,7 @@ from tapeless.measure.timing import time_interleaved, time_once
 from tapeless.models import EquilibriumTransformer, ModelOutput, ReversibleTransformer, language
 from tapeless.strategies import Store
 from tapeless.training.recipes import FREE_SOLVER
+from tapeless.training.shortage import Shortage, needing_memory
 from tapeless.training.trainer import Trainer
 
 _TIMING_SECONDS = 1.0
@@ -37,7 +40,7 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
     """This model's cost and plain autograd's, which is None if it would not fit in memory."""
     model, is_plain = trainer.model, False
     batch = trainer.own_batch(0)
-    steps = {"own": functools.partial(_own_step, trainer, batch)}
+    steps: dict[str, Callable[[], None]] = {"own": functools.partial(_own_step, trainer, batch)}
     if isinstance(model, EquilibriumTransformer):
         if _storing_fits(trainer, FREE_SOLVER.max_steps):
             steps["plain"] = functools.partial(_unrolled_step, trainer, batch, model)
@@ -46,6 +49,14 @@ def measure_costs(trainer: Trainer) -> tuple[Cost, Cost | None]:
             steps["plain"] = functools.partial(_stored_step, trainer, batch, model)
     else:
         is_plain = True
+    # A process that gave up alone would leave the others waiting.
+    if "plain" in steps and not trainer.team.is_launched:
+        try:
+            with needing_memory("running plain autograd", "The report leaves it out."):
+                steps["plain"]()
+        except Shortage as shortage:
+            warnings.warn(str(shortage), stacklevel=1)
+            del steps["plain"]
     memory = {name: footprint_of(each) for name, each in steps.items()}
     rounds = trainer.team.highest(max(1, min(15, int(_TIMING_SECONDS / time_once(steps["own"])))))
     timings = time_interleaved(steps, rounds)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tapeless.training.corpus import Corpus
 from tapeless.training.folder import RunFolder
 from tapeless.training.report import Report
 from tapeless.training.settings import Settings, flag
+from tapeless.training.shortage import Shortage, needing_memory
 from tapeless.training.team import Team
 from tapeless.training.text import default_text, read_texts
 from tapeless.training.trainer import Trainer
@@ -48,8 +49,17 @@ class Job:
         self._outdated = (folder.report, folder.plot)
 
     def step(self) -> None:
-        self.trainer.step()
         team = self.trainer.team
+        try:
+            with needing_memory("training", self._remedy()):
+                self.trainer.step()
+        except Shortage:
+            # Several processes can only save together, and the others are inside the step.
+            if not (team.is_launched or self.trainer.is_half_updated):
+                self.trainer.optimizer.zero_grad()
+                with suppress(Shortage, OSError):
+                    self.save()
+            raise
         if self.folder and team.highest(team.leads and time.monotonic() >= self._next_save):
             self.save()
 
@@ -60,7 +70,8 @@ class Job:
         if self.folder is None or (self.spares_earlier_run and not is_proven):
             return
         start = time.monotonic()
-        checkpoint.save(self.folder.checkpoint, trainer, self.source, outdating=self._outdated)
+        with needing_memory(f"saving {self.folder.checkpoint}", self._remedy()):
+            checkpoint.save(self.folder.checkpoint, trainer, self.source, outdating=self._outdated)
         if trainer.team.leads:
             self.folder.start.unlink(missing_ok=True)
         self.spares_earlier_run, self._outdated = False, ()
@@ -68,11 +79,16 @@ class Job:
         self._next_save = end + max(SAVE_EVERY_SECONDS, (end - start) / _SAVING_SHARE)
 
     def finish(self) -> Report:
-        report = Report.of(self.trainer)
+        with needing_memory("validating and measuring", self._remedy()):
+            report = Report.of(self.trainer)
         if self.folder is not None and self.trainer.team.leads:
             write_figure(self.folder.plot, report.figure())
             write_json(self.folder.report, report.document())
         return report
+
+    def _remedy(self) -> str:
+        can_resume = self.folder is not None and not self.spares_earlier_run
+        return _memory_remedy(self.trainer.settings, can_resume)
 
 
 class _Inputs(NamedTuple):
@@ -101,15 +117,17 @@ def open_job(
     if folder is None and (resume or overwrite):
         team.fail("--resume and --overwrite need --out, the run's folder.")
     read = functools.partial(_read_inputs, paths, encoding, options, folder if resume else None)
-    settings, source, text, saved, continues = team.from_leader(read)
+    with needing_memory("reading the text or checkpoint", "Free some, or train on less text."):
+        settings, source, text, saved, continues = team.from_leader(read)
     with team.agreeing():
         corpus = Corpus(text, settings)
         if saved is not None:
             saved.refuse_other_text(corpus)
-    job = Job(Trainer(settings, corpus, team, shard=shard), source, folder)
-    with team.agreeing():
-        if saved is not None and continues:
-            saved.restore(job.trainer)
+    with needing_memory("building the model", _memory_remedy(settings, resume)):
+        job = Job(Trainer(settings, corpus, team, shard=shard), source, folder)
+        with team.agreeing():
+            if saved is not None and continues:
+                saved.restore(job.trainer)
     if job.trainer.steps_done > settings.steps:
         team.fail(
             f"The run has already done {job.trainer.steps_done} steps; --steps cannot be lower."
@@ -142,6 +160,16 @@ def _read_inputs(
     text = read_texts(paths, encoding) if paths else default_text()
     continues = resumed is not None and saved is not None and saved.path == resumed.checkpoint
     return _Inputs(settings, source, text, saved, continues)
+
+
+def _memory_remedy(settings: Settings, can_resume: bool) -> str:
+    invert = "--memory invert, or " if settings.memory == "store" else ""
+    if can_resume:
+        return (
+            f"Go on with --resume and {invert}more free memory, or start again with --overwrite "
+            f"and a lower {settings.memory_flags}."
+        )
+    return f"Use {invert}a lower {settings.memory_flags}."
 
 
 def _resumed(saved: Settings, options: dict[str, Any]) -> Settings:

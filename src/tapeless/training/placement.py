@@ -128,5 +128,5 @@ def _refuse_if_too_large(settings: Settings, team: Team, shard: bool) -> None:
     if 4 * numbers > (total := psutil.virtual_memory().total):
         raise CommandError(
             f"This run needs over {format_bytes(4 * numbers)} of memory, and the machine has "
-            f"{format_bytes(total)}. Lower --width, --depth, --batch or --context."
+            f"{format_bytes(total)}. Lower {settings.memory_flags}."
         )

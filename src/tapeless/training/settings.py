@@ -99,6 +99,13 @@ class Settings:
                 )
 
     @property
+    def memory_flags(self) -> str:
+        """Those that a run's memory grows with, for a message."""
+        if self.model == "equilibrium":
+            return "--batch, --context or --width"
+        return "--batch, --context, --width or --depth"
+
+    @property
     def title(self) -> str:
         shape = (
             f"{self.gradient} gradients" if self.model == "equilibrium" else f"depth {self.depth}"

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tapeless.errors import CommandError, TapelessError
+from tapeless.files import explain
 
 Result = TypeVar("Result")
 
@@ -74,7 +75,8 @@ class Team:
         try:
             yield
         except (TapelessError, OSError) as error:
-            complaint = str(error) if self.leads else f"in process {self.rank}: {error}"
+            cause = explain(error) if isinstance(error, OSError) else str(error)
+            complaint = cause if self.leads else f"in process {self.rank}: {cause}"
         if self.highest(complaint is not None):
             complaints: list[str | None] = [None] * self.size
             dist.all_gather_object(complaints, complaint)

@@ -55,6 +55,8 @@ class Trainer:
         )
         self.losses: list[float] = []
         self.unconverged_steps: list[int] = []
+        self.is_half_updated = False
+        """Whether a step failed after it began to change the weights or the optimizer."""
 
     @property
     def steps_done(self) -> int:
@@ -74,6 +76,7 @@ class Trainer:
         embeddings, others = self.optimizer.param_groups
         others["lr"] = self._learning_rate()
         embeddings["lr"] = others["lr"] * self._recipe.embedding_gain
+        self.is_half_updated = True
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.losses.append(value)
@@ -81,6 +84,7 @@ class Trainer:
             self.unconverged_steps.append(self.steps_done)
         if self.result is not self.model:
             self._average()
+        self.is_half_updated = False
 
     def own_batch(self, step: int) -> tuple[Tensor, Tensor]:
         tokens, targets = self.corpus.batch(step)
