@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -435,6 +436,17 @@ def test_a_stored_checkpoint_opens_whole(stored):
         safetensors.torch.load_file(Path(out, "checkpoint.safetensors")) for out in (stored, "run")
     )
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_stored_run_that_names_no_encoding_finds_its_text_and_no_other(refused, encoding):
+    shutil.copytree(STORED / "format-1", "run")
+    digest = report_of("run")["text_sha256"]
+    Path("text.txt").write_text(TEXT.upper(), encoding)
+    assert re.search("not the one|--encoding", refused("--out", "run", "--resume"))
+    Path("text.txt").write_text(TEXT, encoding)
+    assert main(["train", "--out", "run", "--resume"]) == 0
+    assert report_of("run")["text_sha256"] == digest
 
 
 def test_format_1_still_resumes_and_its_report_keeps_its_keys():

@@ -31,16 +31,48 @@ def read(tmp_path):
         (codecs.BOM_UTF8, "utf-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (b"", "utf-16-le"),
-        (b"", "utf-16-be"),
-        (codecs.BOM_UTF32_LE, "utf-32-le"),
-        (codecs.BOM_UTF32_BE, "utf-32-be"),
     ],
 )
 @pytest.mark.parametrize("copies", [1, 3001])
 def test_every_saved_form_reads_as_clean_utf8(read, mark, encoding, line_end, copies):
     data = mark + (CLEAN * copies).replace("\n", line_end).encode(encoding)
     assert read(data) == CLEAN.encode() * copies
+
+
+@pytest.mark.parametrize("clean", [CLEAN, "一二三\n", "Привет", "a\n" + "日本語" * 5000], ids=len)
+@pytest.mark.parametrize(
+    ("mark", "saved_as", "named"),
+    [
+        (b"", "utf-16-le", "utf-16-le"),
+        (b"", "utf-16-be", "UTF-16BE"),
+        (b"", "utf-32-le", "utf-32-le"),
+        (codecs.BOM_UTF32_LE, "utf-32-le", "utf-32"),
+        (codecs.BOM_UTF32_LE, "utf-32-le", "UTF-32LE"),
+        (codecs.BOM_UTF32_BE, "utf-32-be", "utf32"),
+    ],
+)
+def test_a_wide_form_is_refused_until_it_is_named(read, clean, mark, saved_as, named):
+    data = mark + clean.encode(saved_as)
+    with pytest.raises(CommandError, match="--encoding"):
+        read(data)
+    assert read(data, encoding=named) == clean.encode()
+
+
+def test_the_byte_order_is_never_guessed(read):
+    assert read(CLEAN.encode("utf-16"), encoding="utf-16") == CLEAN.encode()
+    with pytest.raises(CommandError, match="--encoding utf-16-le or utf-16-be"):
+        read(CLEAN.encode("utf-16-be"), encoding="utf-16")
+
+
+def test_a_mark_outranks_the_named_encoding(read):
+    files = ("café\n".encode(each) for each in ("cp1252", "utf-8-sig", "utf-16"))
+    assert read(*files, encoding="cp1252") == "café\n".encode() * 3
+
+
+@pytest.mark.parametrize(("mark", "named"), [(codecs.BOM_UTF8, None), (b"", "cp1252")])
+def test_an_invalid_byte_is_located(read, mark, named):
+    with pytest.raises(CommandError, match=r"not valid (UTF-8|CP1252) \(byte 0x81 on line 3"):
+        read(mark + b"one\n\n\x81", encoding=named)
 
 
 def test_files_are_joined_on_line_boundaries(read):
@@ -56,7 +88,7 @@ def test_another_encoding_names_the_line_and_a_remedy_that_works(read):
 
 @pytest.mark.parametrize("name", ["klingon", "hex"])
 def test_an_unknown_encoding(read, name):
-    with pytest.raises(CommandError, match=f"Unknown encoding '{name}'"):
+    with pytest.raises(CommandError, match=f"Unknown --encoding '{name}'"):
         read(b"text", encoding=name)
 
 

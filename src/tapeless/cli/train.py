@@ -42,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             choices=choices and list(choices),
             help=f"{field.metadata['help']} (default: {default})",
         )
-    parser.add_argument("--encoding", help="of files that are neither UTF-8 nor UTF-16")
+    parser.add_argument(
+        "--encoding", help="of files with no UTF-8 or UTF-16 byte-order mark (default: utf-8)"
+    )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where the report, loss plot and checkpoint go"
     )

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from tapeless.files import write_atomically
 from tapeless.training.corpus import Corpus
 from tapeless.training.settings import Settings
 from tapeless.training.shortage import is_out_of_memory
+from tapeless.training.text import read_texts
 from tapeless.training.trainer import Trainer
 
 FORMAT_VERSION = 1
 
 _METADATA_KEY = "tapeless"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+# Version 0.1 read these without --encoding, so its checkpoints do not name them.
+_UNRECORDED_ENCODINGS = ("utf-16-le", "utf-16-be", "utf-32")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ class Checkpoint:
     text_sha256: str
     scaler: dict[str, Any]
     tensors: dict[str, Tensor]
+
+    def unrecorded_encoding(self, paths: Sequence[Path]) -> str | None:
+        """The one, if any, in which the files are the very text that was trained on."""
+        # A pipe cannot be read again.
+        for encoding in _UNRECORDED_ENCODINGS if all(map(Path.is_file, paths)) else ():
+            with suppress(CommandError):
+                if hashlib.sha256(read_texts(paths, encoding)).hexdigest() == self.text_sha256:
+                    return encoding
+        return None
 
     def refuse_other_text(self, corpus: Corpus) -> None:
         if corpus.sha256 != self.text_sha256:

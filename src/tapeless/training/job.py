@@ -156,8 +156,13 @@ def _read_inputs(
     settings.refuse_unused(options)
     if saved is not None and not paths:
         paths, encoding = list(map(Path, saved.source.paths)), encoding or saved.source.encoding
+    try:
+        text = read_texts(paths, encoding) if paths else default_text()
+    except CommandError:
+        if saved is None or (encoding := saved.unrecorded_encoding(paths)) is None:
+            raise
+        text = read_texts(paths, encoding)
     source = TextSource([str(path.absolute()) for path in paths], encoding)
-    text = read_texts(paths, encoding) if paths else default_text()
     continues = resumed is not None and saved is not None and saved.path == resumed.checkpoint
     return _Inputs(settings, source, text, saved, continues)
 

@@ -1,26 +1,24 @@
-"""Reading text files as clean UTF-8, however they were saved."""
+"""Reading text files as clean UTF-8."""
 
 import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import webencodings  # type: ignore[import-untyped]
+
 from tapeless.errors import CommandError
 
 SIZE_LIMIT = 2**30
 
 _HEAD_BYTES = 64 * 1024
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 # All control characters but white space, backspace and escape, which real text has.
 _CONTROL = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 _BINARY_CONTROL_SHARE = 0.02
+_BINARY_REMEDY = (
+    "Save it as plain UTF-8 text, or if it is UTF-32 or unmarked UTF-16 say so, as in "
+    "--encoding utf-32 or --encoding utf-16-le."
+)
 
 
 def default_text() -> bytes:
@@ -32,7 +30,11 @@ def default_text() -> bytes:
 
 
 def read_texts(paths: Sequence[Path], encoding: str | None = None) -> bytes:
-    """The files in order, as UTF-8 with LF line ends, each starting on a line of its own."""
+    """The files in order, as UTF-8 with LF line ends, each starting on a line of its own.
+
+    ``encoding`` is that of the files with no UTF-8 or UTF-16 byte-order mark.
+    """
+    encoding = _known("utf-8" if encoding is None else encoding)
     texts: list[bytes] = []
     try:
         _refuse_beyond_limit(sum(path.stat().st_size for path in paths))
@@ -47,22 +49,32 @@ def read_texts(paths: Sequence[Path], encoding: str | None = None) -> bytes:
     return b"".join(texts)
 
 
-def _read_text(path: Path, encoding: str | None, already_read: int) -> bytes:
+def _known(encoding: str) -> str:
+    try:
+        b"text".decode(encoding, errors="replace")
+    except (LookupError, ValueError):
+        raise CommandError(f"Unknown --encoding {encoding!r}; try cp1252 or latin-1.") from None
+    return codecs.lookup(encoding).name
+
+
+def _read_text(path: Path, encoding: str, already_read: int) -> bytes:
     with path.open("rb") as file:
         data = bytearray(file.read(_HEAD_BYTES))
-        encoding = _choose_encoding(bytes(data), encoding)
-        _refuse_binary(path, data.decode(encoding, errors="replace"))
+        _refuse_binary(path, _decode(data, encoding, "replace"))
         # A pipe has no size to ask for beforehand.
         while chunk := file.read(16 * 2**20):
             data += chunk
             _refuse_beyond_limit(already_read + len(data))
     try:
-        text = data.decode(encoding)
+        text = _decode(data, encoding, "strict")
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        # The error's own position does not count a byte-order mark.
+        position = len(data) - len(error.object) + error.start
+        line = _decode(data[:position], encoding, "replace").count("\n") + 1
+        name = encoding if error.encoding == "charmap" else error.encoding
         raise CommandError(
-            f"{path} is not valid {encoding.upper()} (byte {data[error.start]:#04x} on line "
-            f"{line}). Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+            f"{path} is not valid {name.upper()} (byte {data[position]:#04x} on line {line}). "
+            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
         ) from None
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
@@ -71,28 +83,23 @@ def _read_text(path: Path, encoding: str | None, already_read: int) -> bytes:
     return text.encode()
 
 
-def _choose_encoding(head: bytes, named: str | None) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if named is not None:
-        try:
-            b"text".decode(named, errors="replace")
-        except (LookupError, ValueError):
-            raise CommandError(f"Unknown encoding {named!r}; try cp1252 or latin-1.") from None
-        return named
-    # Unmarked UTF-16 has a zero byte beside each ASCII character, always on the same side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) / 500):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _decode(data: bytearray, encoding: str, errors: str) -> str:
+    if encoding.startswith("utf-32"):
+        # webencodings would take its mark for UTF-16's.
+        return data.decode(encoding, errors)
+    unmarked = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    text, used = webencodings.decode(data, unmarked, errors)
+    if used.name == "utf-16":
+        raise CommandError(
+            "--encoding utf-16 leaves the byte order of an unmarked file to chance. Pass "
+            "--encoding utf-16-le or utf-16-be."
+        )
+    return str(text)
 
 
 def _refuse_binary(path: Path, head: str) -> None:
     if len(_CONTROL.findall(head)) > _BINARY_CONTROL_SHARE * len(head):
-        raise CommandError(
-            f"{path} looks binary, not like text. Unpack it, or save it as plain UTF-8 text."
-        )
+        raise CommandError(f"{path} looks binary, not like text. {_BINARY_REMEDY}")
     _refuse_nul(path, head)
 
 
@@ -100,8 +107,7 @@ def _refuse_nul(path: Path, text: str) -> None:
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise CommandError(
-            f"{path} looks binary: it has a NUL byte on line {line}. Remove that, or save it as "
-            "plain UTF-8 text."
+            f"{path} looks binary: it has a NUL byte on line {line}. {_BINARY_REMEDY}"
         )
 
 
