@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 6;
+  return 7;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.
@@ -44,11 +44,11 @@ EXPORT int tapeless_stream(int level, tapeless::StreamCall* call) {
   return kernels[level](*call);
 }
 
-EXPORT uint32_t tapeless_digest_samples(int level, const tapeless::SampledArray* arrays,
-                                        int count) {
-  static constexpr uint32_t (*kernels[])(const tapeless::SampledArray*, int) =
-      KERNELS_BY_LEVEL(digest_samples);
-  return kernels[level](arrays, count);
+EXPORT void tapeless_fingerprint(int level, const tapeless::FingerprintOperand* operands, int count,
+                                 int threads, double* results) {
+  static constexpr void (*kernels[])(const tapeless::FingerprintOperand*, int, int, double*) =
+      KERNELS_BY_LEVEL(fingerprint);
+  kernels[level](operands, count, threads, results);
 }
 
 EXPORT int64_t tapeless_butterfly_scratch_bytes(int level, const tapeless::ButterflyCall* call) {

@@ -20,17 +20,18 @@ struct StreamCall {
   const void* residual;
   void* new_value;
   void* new_residual;
-  // Results; the caller zeroes them.
-  uint32_t digest;
+  // A result, which the caller zeroes.
   uint32_t any_lossy;
 };
 
-// A dense array, of which `digest_samples` reads every `stride`th element.
-struct SampledArray {
+// `size` elements, in runs of `run` that start `step` apart. `type` is a DType, or counts on from
+// those through the integers of 1, 2, 4 and 8 bytes.
+struct FingerprintOperand {
   const void* data;
-  int64_t size;
-  int64_t stride;
   int64_t type;
+  int64_t size;
+  int64_t run;
+  int64_t step;
 };
 
 // A row's stacks are `stack_step` apart, and each has `width` numbers, except that none reaches
@@ -203,18 +204,19 @@ struct AndersonCall {
   void* proposal;
 };
 
-// `stream` returns false for a combination of types that it was not built for.
-#define DECLARE_KERNELS(instruction_set)                                          \
-  namespace instruction_set {                                                     \
-  bool stream(StreamCall& call);                                                  \
-  uint32_t digest_samples(const SampledArray* arrays, int count);                 \
-  int64_t butterfly_scratch_bytes(const ButterflyCall& call);                     \
-  void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses); \
-  void tdp(const TdpCall& call);                                                  \
-  int64_t fold_scratch_bytes(const FoldCall& call);                               \
-  void fold(const FoldCall& call, void* scratch);                                 \
-  void anderson(const AndersonCall& call);                                        \
-  int64_t spin_multiply_adds(int64_t rounds, int threads);                        \
+// `stream` returns false for a combination of types that it was not built for. The caller
+// zeroes the results of `fingerprint`.
+#define DECLARE_KERNELS(instruction_set)                                                         \
+  namespace instruction_set {                                                                    \
+  bool stream(StreamCall& call);                                                                 \
+  void fingerprint(const FingerprintOperand* operands, int count, int threads, double* results); \
+  int64_t butterfly_scratch_bytes(const ButterflyCall& call);                                    \
+  void butterfly(const ButterflyCall& call, const ButterflyAddresses& addresses);                \
+  void tdp(const TdpCall& call);                                                                 \
+  int64_t fold_scratch_bytes(const FoldCall& call);                                              \
+  void fold(const FoldCall& call, void* scratch);                                                \
+  void anderson(const AndersonCall& call);                                                       \
+  int64_t spin_multiply_adds(int64_t rounds, int threads);                                       \
   }
 
 DECLARE_KERNELS(baseline)

@@ -13,46 +13,6 @@ namespace {
 
 constexpr int kGuardDigits = 9;
 constexpr int64_t kGrain = 8192;
-constexpr int kWordLanes = kVectorBytes / 4;
-
-// Sums wrap around, so a digest depends on neither the vector width nor the thread count.
-class Digest {
- public:
-  explicit Digest(int64_t first_word) {
-    for (int lane = 0; lane < kWordLanes; ++lane) {
-      lanes_[lane] = lane;
-    }
-    salts_ = (lanes_ + static_cast<uint32_t>(first_word)) * kSaltStep;
-  }
-
-  template <class Vector>
-  ALWAYS_INLINE void absorb(Vector x, int count) {
-    const uint32_t word_count = count * sizeof(x[0]) / 4;
-    Words mixed = bit_cast<Words>(x == x ? x : not_a_number<Vector>()) + salts_;
-    mixed = (mixed ^ (mixed >> 16)) * 0x2c1b3c6du;
-    mixed = (mixed ^ (mixed >> 16)) * 0x297a2d39u;
-    mixed ^= mixed >> 16;
-    if (word_count < kWordLanes) {
-      mixed = lanes_ < word_count ? mixed : Words{};
-    }
-    sums_ += mixed;
-    salts_ += kSaltStep * kWordLanes;
-  }
-
-  uint32_t total() const {
-    uint32_t sum = 0;
-    for (int lane = 0; lane < kWordLanes; ++lane) {
-      sum += sums_[lane];
-    }
-    return sum;
-  }
-
- private:
-  static constexpr uint32_t kSaltStep = 0x61c88647u;
-  Words lanes_{};
-  Words salts_{};
-  Words sums_{};
-};
 
 template <class Value>
 struct Arithmetic {
@@ -130,11 +90,9 @@ void run_range(void* context, int64_t begin, int64_t end) {
   void* const new_values = call.new_value;
   void* const new_residuals = call.new_residual;
 
-  Digest digest(begin * (kWordLanes / lanes));
   Vector nan_if_lossy{};
   const auto process = [&](int64_t index, int count) __attribute__((always_inline)) {
     const Vector term = load<Term>(terms, index, count);
-    digest.absorb(term, count);
     typename Math::State state{load<Value>(values, index, count),
                                load<Compute>(residuals, index, count)};
     if constexpr (mode == StreamMode::add) {
@@ -155,7 +113,6 @@ void run_range(void* context, int64_t begin, int64_t end) {
     process(index, static_cast<int>(end - index));
   }
 
-  __atomic_fetch_add(&call.digest, digest.total(), __ATOMIC_RELAXED);
   for (int lane = 0; lane < lanes; ++lane) {
     if (nan_if_lossy[lane] != 0) {
       __atomic_store_n(&call.any_lossy, 1u, __ATOMIC_RELAXED);
@@ -181,38 +138,7 @@ bool run_half_term(StreamCall& call) {
   return call.value_type == call.term_type && run<Half, Half>(call);
 }
 
-template <class Format>
-uint32_t digest_sample(const SampledArray& array) {
-  constexpr int lanes = kLanes<Format>;
-  const auto* elements = static_cast<const typename Format::Element*>(array.data);
-  Digest digest(0);
-  int64_t index = 0;
-  for (; array.stride == 1 && index + lanes <= array.size; index += lanes) {
-    digest.absorb(load<Format>(array.data, index, lanes), lanes);
-  }
-  while (index < array.size) {
-    typename Format::Packed gathered{};
-    int count = 0;
-    for (; count < lanes && index < array.size; ++count, index += array.stride) {
-      gathered[count] = elements[index];
-    }
-    digest.absorb(Format::widen(gathered), count);
-  }
-  return digest.total();
-}
-
 }  // namespace
-
-uint32_t digest_samples(const SampledArray* arrays, int count) {
-  static constexpr uint32_t (*by_type[])(const SampledArray&) = {
-      digest_sample<Float32>, digest_sample<Float64>, digest_sample<BFloat16>,
-      digest_sample<Float16>};
-  uint32_t combined = 0;
-  for (int index = 0; index < count; ++index) {
-    combined = combined * 31u + by_type[arrays[index].type](arrays[index]);
-  }
-  return combined;
-}
 
 bool stream(StreamCall& call) {
   switch (call.term_type) {

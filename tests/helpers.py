@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from tapeless import Invert
+from tapeless import Invert, slim
 from tapeless.models.branches import CausalAttention, FeedForward
 from tapeless.nn import Chain, ReversibleSequence
 
@@ -53,6 +53,28 @@ class Chained(nn.Module):
     def forward(self, x, arg_route=(True, False), **kwargs):
         halves = tuple(each.clone() for each in x.chunk(2, self.split_dim))
         return torch.cat(self.chain(halves, arg_route=arg_route, **kwargs), self.split_dim)
+
+
+class UnpackedCoupling(Coupling):
+    def forward(self, target, source, arg_route, **kwargs):
+        return super().forward((target, source), arg_route, **kwargs)
+
+
+class Slimmed(nn.Module):
+    """And again, as a model with a loop of its own."""
+
+    def __init__(self, pairs, *, split_dim=-1, memory):
+        super().__init__()
+        branches = (branch for pair in pairs for branch in pair)
+        self.chain = nn.ModuleList(UnpackedCoupling(net, i) for i, net in enumerate(branches))
+        self.split_dim = split_dim
+        slim(self, memory=memory)
+
+    def forward(self, x, arg_route=(True, False), **kwargs):
+        halves = [each.clone() for each in x.chunk(2, self.split_dim)]
+        for layer in self.chain:
+            halves = layer(*halves, arg_route=arg_route, **kwargs)
+        return torch.cat(halves, self.split_dim)
 
 
 class Lambda(nn.Module):
@@ -161,7 +183,7 @@ def assert_like_sequential(layers, x, memory, *, reference=None, **kwargs):
 def branches_of(model):
     if isinstance(model, Plain):
         return [branch for pair in model.pairs for branch in pair]
-    if isinstance(model, Chained):
+    if isinstance(model, Chained | Slimmed):
         return [layer.net for layer in model.chain]
     return [branch.net for pair in model.blocks for branch in (pair.f, pair.g)]
 

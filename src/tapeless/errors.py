@@ -1,5 +1,15 @@
 """Tapeless's own errors. Wrong shapes, dtypes and options raise ValueError or TypeError."""
 
+import errno
+import re
+
+import torch
+
+# Only some of torch's allocators raise a class of their own. The others have these words.
+_OUT_OF_MEMORY = re.compile(
+    "DefaultCPUAllocator|bad.alloc|Cannot allocate memory|out of memory|_ALLOC_FAILED"
+)
+
 
 class TapelessError(RuntimeError):
     """Base class of the errors that tapeless defines."""
@@ -30,3 +40,15 @@ class BackendError(TapelessError):
 
 class CommandError(TapelessError):
     """A command cannot go on. The message is one line for its user, with the remedy."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also if that is the cause of ``error``."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (type(error) is RuntimeError and _OUT_OF_MEMORY.search(str(error)) is not None)
+        or is_out_of_memory(error.__cause__)
+    )

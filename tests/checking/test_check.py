@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import tapeless
 from tapeless.nn import ReversibleSequence
 from tapeless.ops import stream
-from tapeless.replay import saved
+from tapeless.replay.verification import Verifier
 
 from helpers import WIDTH, Lambda, Plain, mlp, pairs_of, sample, stateful
 
@@ -108,11 +108,11 @@ def test_an_inexact_inversion_would_be_caught(monkeypatch):
     subtract = stream.subtract
 
     def inexact(*args):
-        before, digest = subtract(*args)
-        return before._replace(value=before.value * 1.01), digest
+        before = subtract(*args)
+        return before._replace(value=before.value * 1.01)
 
     monkeypatch.setattr(stream, "subtract", inexact)
-    monkeypatch.setattr(saved.Capture, "digest_like", lambda _, first, *__: first.digest)
+    monkeypatch.setattr(Verifier, "require_same", lambda *_: None)
     blind = Lambda(lambda linear, x: linear(x))
     for weight in blind.parameters():
         nn.init.zeros_(weight)
@@ -135,15 +135,12 @@ def test_slightly_nondeterministic_gradients_pass(noise, ok):
 
 
 def test_state_that_a_replay_updates_twice_is_caught():
-    def counting(linear, x):
-        linear.count.data.add_(1)
-        return linear(x)
-
-    branch = Lambda(counting)
-    branch.linear.count = nn.Parameter(torch.zeros(()), requires_grad=False)
-    result = tapeless.check(ReversibleSequence([(branch, mlp())]), single())
-    assert "linear.count ends up different" in result.problem
-    assert branch.linear.count == 0
+    count = nn.Parameter(torch.zeros(()), requires_grad=False)
+    branch = Lambda(lambda linear, x: (count.data.add_(1), linear(x))[1])
+    model = nn.Sequential(ReversibleSequence([(branch, mlp())]))
+    model.count = count
+    assert "count ends up different" in tapeless.check(model, single()).problem
+    assert count == 0
 
 
 def test_a_compiled_model():

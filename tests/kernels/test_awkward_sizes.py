@@ -46,14 +46,10 @@ def test_stream(dtype, size):
     start, *terms = (torch.randn(4, size) * 8.0 ** torch.randint(-9, 4, (4, size))).to(dtype)
     ours, theirs = stream.start(start), stream.start(start)
     for term in terms:
-        before, (ours, anchors, digest) = ours, stream.add(ours, term, "triton")
-        theirs, _, expected = stream.add(theirs, term, "reference")
-        undone, repeated = stream.subtract(ours, term, anchors, "triton")
+        before, (ours, anchors) = ours, stream.add(ours, term, "triton")
+        theirs, _ = stream.add(theirs, term, "reference")
+        undone = stream.subtract(ours, term, anchors, "triton")
         torch.testing.assert_close((ours, undone), (theirs, before), rtol=0, atol=0)
-        digests = (digest, repeated, stream.digest(term, "triton"))
-        assert [int(each) % 2**32 for each in digests] == [expected] * 3
-    samples = [stream.digest_samples(terms * 3, name) for name in ("triton", "reference")]
-    assert int(samples[0]) % 2**32 == samples[1]
 
 
 @pytest.mark.parametrize(

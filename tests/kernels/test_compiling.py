@@ -17,7 +17,7 @@ import torch
 import tapeless
 from tapeless import ops
 from tapeless.backends import gpu
-from tapeless.ops import stream
+from tapeless.ops import fingerprint, stream
 from tapeless.ops.fold.binding import KERNELS as FOLDS
 from tapeless.ops.fold.chain import Chain
 
@@ -28,7 +28,8 @@ pytest.importorskip("triton")
 REALS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 COMPLEXES = [torch.complex64, torch.complex128]
 KERNELS = {
-    "stream": {"add", "subtract", "digest_whole", "digest_samples"},
+    "stream": {"add", "subtract"},
+    "fingerprint": {"add_to_row"},
     "butterfly": {"forward", "backward"},
     "tdp": {"forward", "backward"},
     "fold": {"forward", "replay", "unfold"},
@@ -47,8 +48,10 @@ def both_passes(function, *arguments, needy=None):
 def use_stream(dtype, size, term_type=None):
     value, term = torch.ones(size, dtype=dtype), torch.ones(size, dtype=term_type or dtype)
     stream.subtract(stream.add(stream.start(value), term, "triton")[0], term, None, "triton")
-    stream.digest(term, "triton")
-    stream.digest_samples([value, term], "triton")
+
+
+def use_fingerprint(*dtypes):
+    fingerprint.fingerprints([torch.ones(3, dtype=each) for each in dtypes], [(1,)] * len(dtypes))
 
 
 def use_butterfly(dtype, n, tied, needy=None):
@@ -72,6 +75,7 @@ def use_folds(dtype, has_ratio):
 
 def use_each_once():
     use_stream(torch.bfloat16, 33)
+    use_fingerprint(torch.bfloat16, torch.int64)
     use_butterfly(torch.float32, 8, tied=False)
     use_butterfly(torch.complex64, 4, tied=True)
     use_tdp(torch.float32, 33)
@@ -84,6 +88,7 @@ def use_every_variant():
         use_stream(dtype, size)
         use_tdp(dtype, size)
     use_stream(torch.float32, 33, torch.bfloat16)
+    use_fingerprint(*REALS, torch.bool, torch.int16, torch.int32)
     for needy in ({0}, {4}):
         use_tdp(torch.float16, 2**17, needy)
     for dtype in (*REALS, *COMPLEXES):

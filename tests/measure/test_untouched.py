@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import tapeless
-from tapeless.replay import buffers
+from tapeless.replay.tensors import habits_of
 
 from steps import MIB, Scale, mebibyte
 
@@ -255,9 +255,9 @@ def test_a_large_buffer_is_not_trusted_for_having_been_predicted():
     branch.register_buffer("table", mebibyte())
     stack = tapeless.nn.ReversibleSequence([(branch, branch)])
     tapeless.predict(lambda: stack(torch.ones(2, 8)).sum().backward())
-    assert branch.table not in buffers._constant_in
+    assert not habits_of(stack.blocks[0].f).modes
     stack(torch.ones(2, 8))
-    assert branch.table in buffers._constant_in
+    assert habits_of(stack.blocks[0].f).modes
 
 
 def test_a_compiled_model_is_predicted_as_eager():

@@ -5,7 +5,7 @@ import pytest
 from tapeless import Invert, Recompute, Store
 from tapeless.nn import ReversibleSequence
 
-from helpers import Chained, assert_like_plain
+from helpers import Chained, Slimmed, assert_like_plain
 
 STACKS = {
     "Invert": (ReversibleSequence, Invert()),
@@ -15,6 +15,7 @@ STACKS = {
     "Chain": (Chained, Recompute()),
     "Chain with one slot": (Chained, Recompute(1)),
     "Chain with slots and tiles": (Chained, Recompute(3, 3)),
+    "slim": (Slimmed, Recompute()),
 }
 
 
@@ -23,3 +24,10 @@ def like_plain(request):
     """``assert_like_plain`` for each stack under each strategy."""
     stack, memory = STACKS[request.param]
     return functools.partial(assert_like_plain, stack=stack, memory=memory)
+
+
+@pytest.fixture(params=["Invert", "Recompute", "Chain with one slot", "slim"])
+def replaying_stack(request):
+    """Makes a stack of pairs in float64, of each kind that replays."""
+    stack, memory = STACKS[request.param]
+    return lambda pairs: stack(pairs, memory=memory).double()

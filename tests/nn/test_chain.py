@@ -65,6 +65,12 @@ class TestKindsOfLayer:
         layers = [first, Lambda(layer), Lambda(layer), last]
         assert_like_sequential(layers, torch.randn(4, WIDTH).double(), memory)
 
+    def test_a_namespace_between_layers(self, memory):
+        first = Lambda(lambda linear, x: SimpleNamespace(x=x, y=linear(x)))
+        middle = Lambda(lambda linear, s: SimpleNamespace(x=s.y.tanh(), y=linear(s.x)))
+        layers = [first, middle, Lambda(lambda linear, s: linear(s.x) * s.y)]
+        assert_like_sequential(layers, torch.randn(4, WIDTH).double(), memory)
+
     def test_an_in_place_start_changes_the_caller_s_tensor(self, memory):
         layers = [nn.Flatten(), nn.ReLU(inplace=True), nn.Dropout(), mlp()]
         source = torch.randn(4, 1, WIDTH, dtype=torch.float64, requires_grad=True)
@@ -137,12 +143,6 @@ def test_it_has_the_keys_and_the_indexing_of_sequential():
         (lambda: Chain([torch.tanh]), "layer 0 is <built-in"),
         (lambda: Chain(nn.Tanh()), "list of modules, but got a Tanh"),
         (lambda: Chain([nn.Tanh()])([1.0]), r"layer 0 \(Tanh\) must be a tensor"),
-        (
-            lambda: Chain([Lambda(lambda f, x: (x, SimpleNamespace(y=f(x)))), nn.Identity()])(
-                torch.ones(WIDTH)
-            ),
-            "tensors inside a SimpleNamespace",
-        ),
         (lambda: Chain([nn.Tanh()])(torch.eye(2).to_sparse()), "sparse"),
     ],
 )
@@ -165,13 +165,13 @@ def test_an_input_changed_before_backward_is_refused():
         y.sum().backward()
 
 
-def test_a_difference_in_one_last_bit_on_the_way_to_a_layer_is_refused(backend):
+def test_one_wrong_element_on_the_way_to_a_layer_is_refused(backend):
     calls = []
 
     def drifting(linear, x):
         calls.append(1)
         y = linear(x)
-        y.data.view(torch.int32)[1234, 5] ^= len(calls) == 2
+        y.data[1234, 5] += 0.01 * (len(calls) == 2)
         return y
 
     with pytest.raises(ReplayError, match=r"layer 0 \(Lambda\) gave a different output"):
@@ -202,8 +202,8 @@ def test_tiles_divide_a_layers_memory():
 
 
 def test_frozen_layers_at_the_bottom_are_neither_kept_nor_replayed():
-    calls, frozen = [], mlp().requires_grad_(False)
-    frozen.register_forward_hook(lambda *_: calls.append(1))
+    calls = []
+    frozen = Lambda(lambda linear, x: (calls.append(1), linear(x))[1]).requires_grad_(False)
     one_step(Chain([frozen, frozen, mlp(), mlp()], memory=Recompute(1)), torch.randn(3, WIDTH))
     assert len(calls) == 2
 

@@ -205,13 +205,11 @@ def test_scripted_branches(like_plain):
     def scenario(model, x):
         for branch in branches_of(model):
             branch.append(torch.jit.script(mlp().double()))
-        for _ in range(3):  # TorchScript rewrites a module's graph during its first calls.
-            model(x)
         y = model(x)
         model.eval()
         loss_of(y).backward()
 
-    outcome = like_plain(pairs_of(nn.Sequential), scenario)
+    outcome = like_plain(pairs_of(), scenario)
     assert all(gradient is not None for gradient in outcome["gradients"])
 
 

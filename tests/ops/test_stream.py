@@ -26,10 +26,6 @@ def bits(tensor):
     return tensor.contiguous().view(INTEGERS[tensor.element_size()])
 
 
-def unsigned(digest):
-    return int(digest) % 2**32
-
-
 def same(left, right):
     return all(torch.equal(bits(a), bits(b)) for a, b in zip(left, right, strict=True))
 
@@ -51,15 +47,14 @@ def round_trip(start, terms, kernel):
     """Add all terms, take them off again, and return the top state and the count of anchors."""
     states, additions = [stream.start(start)], []
     for term in terms:
-        state, anchors, digest = stream.add(states[-1], term, kernel)
+        state, anchors = stream.add(states[-1], term, kernel)
         states.append(state)
-        additions.append((anchors, digest))
+        additions.append(anchors)
     state = top = states.pop()
-    for term, (anchors, digest) in zip(terms[::-1], additions[::-1], strict=True):
-        state, repeated = stream.subtract(state, term, anchors, kernel)
-        assert repeated == digest
+    for term, anchors in zip(terms[::-1], additions[::-1], strict=True):
+        state = stream.subtract(state, term, anchors, kernel)
         assert same(state, states.pop())
-    return top, sum(len(anchors.indices) for anchors, _ in additions if anchors)
+    return top, sum(len(anchors.indices) for anchors in additions if anchors)
 
 
 @pytest.mark.parametrize(("value_type", "term_type"), TYPE_PAIRS)
@@ -71,15 +66,13 @@ def test_every_state_comes_back_and_matches_the_reference(kernel, value_type, te
     expected_top, expected_anchors = round_trip(start, terms, "reference")
     assert same(top, expected_top)
     assert anchors == expected_anchors
-    digests = [unsigned(stream.add(top, terms[0], name)[2]) for name in (kernel, "reference")]
-    assert digests[0] == digests[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_one_addition_of_half_types_is_torchs_for_every_bit_pattern(kernel, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     for term in (torch.zeros_like(every), every, every * 0.37, every * -1.9):
-        state, _, _ = stream.add(stream.start(every), term, kernel)
+        state, _ = stream.add(stream.start(every), term, kernel)
         torch.testing.assert_close(state.value, every + term, rtol=0, atol=0, equal_nan=True)
 
 
@@ -138,48 +131,12 @@ def test_any_layout_of_value_and_term(kernel, dtype):
     ]
     for term in terms:
         originals = start.clone(), term.clone()
-        state, anchors, _ = stream.add(stream.start(start), term, kernel)
+        state, anchors = stream.add(stream.start(start), term, kernel)
         torch.testing.assert_close(state.value, start + term)
         assert state.value.stride() == start.stride()
-        assert torch.equal(stream.subtract(state, term, anchors, kernel)[0].value, originals[0])
+        assert torch.equal(stream.subtract(state, term, anchors, kernel).value, originals[0])
         assert torch.equal(start, originals[0])
         assert torch.equal(term, originals[1])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.slow_to_interpret
-def test_digest_sees_one_bit_a_swap_and_paired_sign_flips(kernel, dtype):
-    term = torch.arange(1, 101).to(dtype)
-    variants = [term, term.flip(0), term.roll(16), -term]
-    for index in range(100):
-        changed = term.clone()
-        changed.view(INTEGERS[dtype.itemsize])[index] ^= 1
-        variants.append(changed)
-    digests = {unsigned(stream.add(stream.start(term), each, kernel)[2]) for each in variants}
-    assert len(digests) == len(variants)
-
-
-def test_sampled_digest_matches_the_reference_and_depends_on_every_tensor(kernel):
-    def digest(tensors, name=kernel):
-        return unsigned(stream.digest_samples(tensors, name))
-
-    tensors = [awkward_values(size, dtype) for dtype in DTYPES for size in (1, 63, 129, 5000)]
-    assert digest([*tensors, torch.empty(0)]) == digest([*tensors, torch.empty(0)], "reference")
-    for index, tensor in enumerate(tensors):
-        changed = [*tensors[:index], torch.full_like(tensor, 7), *tensors[index + 1 :]]
-        assert digest(changed) != digest(tensors)
-
-
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.int64, torch.bool])
-@pytest.mark.parametrize("size", [1, 33, 300_007])
-def test_a_whole_digest_sees_every_element(kernel, dtype, size):
-    tensor = torch.randint(2, (size,)).to(dtype)
-    digest = unsigned(stream.digest(tensor, kernel))
-    assert digest == stream.digest(tensor.clone(), "reference")
-    for index in {0, size // 2, size - 1}:
-        changed = tensor.clone()
-        changed[index] = tensor[index] == 0
-        assert unsigned(stream.digest(changed, kernel)) != digest
 
 
 def test_results_do_not_depend_on_the_thread_count(kernel, threads):
@@ -188,10 +145,9 @@ def test_results_do_not_depend_on_the_thread_count(kernel, threads):
     for count in (1, 2, 5):
         threads(count)
         results.append(stream.add(stream.start(start), term, kernel))
-    for state, anchors, digest in results[1:]:
+    for state, anchors in results[1:]:
         assert same(state, results[0][0])
         assert torch.equal(anchors.indices, results[0][1].indices)
-        assert digest == results[0][2]
 
 
 def test_a_term_of_another_shape_never_reaches_a_kernel(kernel):

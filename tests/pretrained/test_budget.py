@@ -12,8 +12,8 @@ import tapeless
 from tapeless import BudgetError, Recompute, Store, plan_of, slim
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.units import parse_bytes
-from tapeless.pretrained import forecast
-from tapeless.replay import independence
+from tapeless.pretrained import forecast, slimming
+from tapeless.replay import tiling
 
 import tiny
 
@@ -89,14 +89,17 @@ def test_standing_in_for_like_layers_changes_no_prediction(monkeypatch, inputs, 
     peaks = [plan_of(slim(model, memory=memory, example=inputs)).peak_bytes]
     abridged_calls = sum(map(len, calls))
     for layer in model.model.layers:
-        independence.forget(layer)
+        tiling.forget(layer)
     monkeypatch.setattr(forecast, "abridged", lambda _: contextlib.nullcontext())
     peaks.append(plan_of(slim(model, memory=memory, example=inputs)).peak_bytes)
     assert peaks[0] == peaks[1]
     assert abridged_calls < sum(map(len, calls)) - abridged_calls
 
 
-def test_the_first_step_s_copy_of_a_large_buffer_is_predicted(inputs):
+@pytest.mark.parametrize("is_rehearsed", [True, False])
+def test_the_first_step_s_copy_of_a_large_buffer_is_predicted(monkeypatch, inputs, is_rehearsed):
+    if not is_rehearsed:
+        monkeypatch.setattr(slimming, "rehearse", lambda *_, **__: None)
     model = build(num_hidden_layers=1)
     model.model.layers[0].register_buffer("mask", torch.ones(1024, 1024))
     predicted = plan_of(slim(model, example=inputs)).peak_bytes

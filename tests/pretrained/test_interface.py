@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import inspect
 import pickle
 import warnings
@@ -214,9 +215,9 @@ def test_data_parallel_is_refused():
 
 
 def noisy():
-    model, noise = causal(), torch.Generator()
+    model, count = causal(), itertools.count(1)
     norm = model.model.layers[2].input_layernorm
-    norm.register_forward_hook(lambda m, a, y: y * torch.rand(1, generator=noise))
+    norm.register_forward_hook(lambda m, a, y: y * next(count))
     return model
 
 

@@ -27,7 +27,7 @@ def fewest_advances(states, slots):
 @given(st.integers(1, 24), st.integers(1, 26))
 def test_a_chain_makes_the_fewest_calls_that_its_slots_allow(depth, slots):
     calls, layer = [], nn.Tanh()
-    layer.register_forward_hook(lambda *_: calls.append(1))
+    layer.forward = lambda x: (calls.append(1), x.tanh())[1]
     Chain([layer] * depth, memory=Recompute(slots))(torch.ones(1, requires_grad=True)).backward()
     assert (
         len(calls) == schedule.forwards(depth, slots) == fewest_advances(depth + 1, slots) + depth

@@ -1,6 +1,7 @@
 """Whether a module's gradients match those of stored autograd."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,16 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from tapeless.checking import equilibria, switching
-from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error, tensors_in
-from tapeless.checking.preserving import preserving
+from tapeless.checking.gradients import errors_by_tensor, gradients, relative_error
 from tapeless.errors import ConvergenceError, ReplayError
 from tapeless.measure.allocations import peak_bytes
 from tapeless.measure.patches import ProfilerBusy
 from tapeless.measure.units import format_bytes
+from tapeless.ops.fingerprint import rounding_of
+from tapeless.preserving import Preserved
 from tapeless.replay.audit import Watch
+from tapeless.replay.settings import Settings
+from tapeless.snapshot import Snapshot
+from tapeless.trees import map_tensors, tensors_in
+from tapeless.undoing import Undos, undoing
 
 _TOLERANCE_IN_EPSILONS = 8
 # Kernels that sum in no fixed order, as some GPU ones do, make even two stored runs differ.
@@ -30,7 +35,7 @@ _FOLD_TOLERANCE = 1e-5
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
     ok: bool
-    """Whether every state came back exactly and replaying changed no gradient or buffer."""
+    """Whether, up to rounding, every state came back and replays changed no gradient or buffer."""
     gradient_error: float
     """The relative distance of all gradients from ``Store()``'s; infinite if a replay failed.
 
@@ -93,17 +98,25 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
         # that rounds as Invert() does.
         expected = _run(module, args, kwargs, switching.unreplayed)
         slack = _FOLD_TOLERANCE if switching.replaying_folds(module) else 0.0
-        is_tiled = switching.uses_tiles(module)
-        problem = _wrong_gradient(replayed, expected, slack, is_tiled)
+        convolves = any(each.ndim > 2 for each in module.parameters())
+        coarsest = _coarsest_type(expected.gradients, convolves=convolves)
+        # Kernels that round otherwise in a replay leave their trace in its states too.
+        rounding = 0.0 if watched.is_exact else rounding_of(coarsest)
+        slack += rounding
+        if switching.uses_tiles(module):
+            # Products of other sizes round otherwise, and autocast or TF32 leave few digits.
+            digit = torch.finfo(coarsest).eps
+            slack += _TOLERANCE_IN_EPSILONS * max(digit, digit**0.5 / 32)
+        problem = _wrong_gradient(replayed, expected, slack)
         if problem is not None:
             repeated = _run(module, args, kwargs, switching.unreplayed)
             noise = max(errors_by_tensor(repeated.gradients, expected.gradients))
             slack += _NOISE_MARGIN * min(noise, _LARGEST_NOISE)
-            problem = _wrong_gradient(replayed, expected, slack, is_tiled)
+            problem = _wrong_gradient(replayed, expected, slack)
         problem = problem or _wrong_state(replayed, expected)
         problem = problem or equilibria.wrong_gradient(module, gradient_error)
-    if problem is None and watched.largest_error:
-        problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
+        if problem is None and watched.largest_error > _NOISE_MARGIN * rounding:
+            problem = "A rebuilt state differs from the original. Is a branch writing to its input?"
     peak = None
     if problem is None and stored.peak_bytes is not None:
         # The watched run kept a copy of every state, so its memory says nothing.
@@ -143,38 +156,43 @@ def _run(
     }
     # With nothing to train, the gradients of the arguments are all there is to check.
     frozen = not inputs and not any(each.requires_grad for each in tensors_in((args, kwargs)))
-    copies: dict[int, Tensor] = {}
+    count = itertools.count(1)
 
     def copy(argument: Tensor) -> Tensor:
-        if id(argument) not in copies:
-            leaf = argument.detach()
-            if argument.requires_grad or (
-                frozen and (leaf.is_floating_point() or leaf.is_complex())
-            ):
-                inputs[f"tensor argument {len(copies) + 1}"] = leaf.requires_grad_()
-            copies[id(argument)] = leaf.clone()
-        return copies[id(argument)]
+        leaf, number = argument.detach(), next(count)
+        if argument.requires_grad or (frozen and (leaf.is_floating_point() or leaf.is_complex())):
+            inputs[f"tensor argument {number}"] = leaf.requires_grad_()
+        return leaf.clone()
 
-    with (
-        torch.enable_grad(),
-        preserving(module, (args, kwargs)) as is_unchanged,
-        switching.switched(module, switch),
-    ):
-        equilibria.prepare(module, exact=switch is switching.stored)
-        args, kwargs = tree_map_only(Tensor, copy, (args, kwargs))
-        found: list[Tensor] = []
+    def run(undos: Undos) -> _Outcome:
+        snapshot = Snapshot([module, args, kwargs], code=True)
+        # Weights too: Embedding's max_norm, for one, rewrites them during forward.
+        preserved = Preserved(undos, snapshot, (each for each, _ in snapshot.tensors.values()))
+        with torch.enable_grad(), switching.switched(module, switch):
+            equilibria.prepare(module, exact=switch is switching.stored)
+            own_args, own_kwargs = map_tensors((args, kwargs), copy)
+            found: list[Tensor] = []
 
-        def step() -> None:
-            found.extend(gradients(module(*args, **kwargs), list(inputs.values())))
+            def step() -> None:
+                found.extend(gradients(module(*own_args, **own_kwargs), list(inputs.values())))
 
-        peak = None
-        if measures:
-            peak = peak_bytes(step, warm_up=False)
-        else:
-            step()
+            peak = None
+            if measures:
+                peak = peak_bytes(step, warm_up=False)
+            else:
+                step()
         tensors = (*module.named_parameters(), *module.named_buffers())
-        state = {name: each.detach().clone() for name, each in tensors if not is_unchanged(each)}
-    return _Outcome(list(inputs), found, state, peak)
+        state = {name: t.detach().clone() for name, t in tensors if not preserved.is_unchanged(t)}
+        return _Outcome(list(inputs), found, state, peak)
+
+    return undoing(run)
+
+
+def _coarsest_type(tensors: list[Tensor], *, convolves: bool) -> torch.dtype:
+    dtypes = {each.dtype.to_real() for each in tensors}
+    for device in {each.device for each in tensors if each.dtype.to_real() == torch.float32}:
+        dtypes.add(Settings.for_steps(device).coarsest_type(device, convolves=convolves))
+    return max(dtypes, key=rounding_of)
 
 
 def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:
@@ -188,14 +206,12 @@ def _wrong_state(replayed: _Outcome, expected: _Outcome) -> str | None:
         ):
             return (
                 f"{name} ends up different when its branch is replayed. Keep state that a branch "
-                "updates in a buffer, and update it without `.data`."
+                "updates in a buffer."
             )
     return None
 
 
-def _wrong_gradient(
-    replayed: _Outcome, expected: _Outcome, slack: float, is_tiled: bool
-) -> str | None:
+def _wrong_gradient(replayed: _Outcome, expected: _Outcome, slack: float) -> str | None:
     errors = errors_by_tensor(replayed.gradients, expected.gradients)
     for name, error, gradient in zip(expected.names, errors, expected.gradients, strict=True):
         if not gradient.isfinite().all():
@@ -204,12 +220,6 @@ def _wrong_gradient(
                 "can be compared. Check with an input on which the module does not overflow."
             )
         precision = torch.finfo(gradient.dtype).eps
-        if is_tiled:
-            # Products of other sizes round otherwise, in autocast's type if it is on.
-            kind = gradient.device.type
-            if torch.is_autocast_enabled(kind):
-                precision = max(precision, torch.finfo(torch.get_autocast_dtype(kind)).eps)
-            precision = max(precision, precision**0.5 / 32)
         if not error <= _TOLERANCE_IN_EPSILONS * precision + slack:
             return (
                 f"The gradient of {name} is off by {error:.1e} of its size. The module depends on "

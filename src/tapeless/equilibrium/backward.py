@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -92,7 +92,11 @@ def _adjoint(
         )
     if known and (multiple := _multiple(zeroed(gradient, backward.lost), known[0])) is not None:
         return scaled(known[1], multiple)
-    with backward.force.resumed():
+    # A report that was left on the layer meanwhile would be undone with the force's own changes.
+    reports: list[tuple[SolveReport, Tensor]] = []
+    quiet = replace(backward, notify=lambda *report: reports.append(report))
+
+    def solve() -> Tensor:
         point = backward.point(state, x)
         # Fused and compiled kernels round otherwise than those of a rehearsal.
         rounding = _ROUNDING_IN_EPSILONS * torch.finfo(state.dtype).eps
@@ -100,10 +104,15 @@ def _adjoint(
         if dry_run.ever(sizes(point.value - value) > slack * (sizes(state) + sizes(value))):
             raise ReplayError(
                 "The force gave another result in backward than in forward, so the fixed point's "
-                "gradient would be wrong. Look for a private random generator inside it, or for a "
-                "tensor that it closes over and that has changed."
+                "gradient would be wrong. It reads something that has changed, such as a private "
+                "random generator, from outside its modules and arguments. Keep it in one of them."
             )
-        return backward.adjoint(point, Slope(gradient))
+        return quiet.adjoint(point, Slope(gradient))
+
+    adjoint = backward.force.resume(solve)
+    for report in reports:
+        backward.notify(*report)
+    return adjoint
 
 
 def _multiple(gradient: Tensor, slope: Tensor) -> Tensor | None:

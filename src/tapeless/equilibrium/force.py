@@ -3,18 +3,27 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tapeless import dry_run
 from tapeless.equilibrium.jacobian import AutogradJacobian, Jacobian
 from tapeless.errors import ReplayError
-from tapeless.replay.ambient import RandomState, Settings
-from tapeless.replay.module_state import ModuleState
+from tapeless.replay.context import remove_new_hooks
+from tapeless.replay.hooks import Observers
+from tapeless.replay.moment import Moment
+from tapeless.replay.randomness import RandomState, has_other_threads
+from tapeless.replay.settings import Settings
 from tapeless.replay.step import version_of
+from tapeless.replay.tensors import Habits, habits_of
+from tapeless.snapshot import Snapshot
+from tapeless.undoing import Undos, set_attribute, undoing
+
+Result = TypeVar("Result")
 
 _PLAIN_ATTENTION = (False, False, False, True)
 
@@ -38,7 +47,8 @@ class Traits:
 class Force:
     """Solvers call it many times, but to the user's program it is called once, by ``perform``.
 
-    Every other call is a rehearsal: it gets the same dropout masks, and updates no buffer.
+    Every other call is a rehearsal: it gets the same dropout masks and finds the same modules
+    and arguments, and what it does to those is undone.
     """
 
     def __init__(
@@ -52,9 +62,20 @@ class Force:
         self.keywords = keywords or {}
         self.traits = traits
         self._function = function
-        self._modules = ModuleState(modules)
-        self._has_buffers = any(True for module in modules for _ in module.buffers())
+        # Held so that the moment's `id`s stay theirs.
+        self._given_keywords = dict(self.keywords)
+        snapshot = Snapshot([*modules, dict(self.keywords)])
+        inside = [each.value for each in snapshot.holders.values()]
+        self._hooks = Observers([each for each in inside if isinstance(each, nn.Module)])
+        self._habits = habits_of(modules[0]) if modules else Habits()
+        self._mode = modules[0].training if modules else True
+        is_first = not dry_run.state.is_active and self._mode not in self._habits.modes
+        self._moment = Moment(snapshot, self._habits, is_first=is_first, holds=True)
+        # Whether its calls have been seen to change nothing, and whether they are in `repeatedly`.
+        self._is_pure: bool | None = False if self._hooks or self._moment.copies() else None
+        self._is_rewound = False
         self._random = RandomState([device]) if traits.jacobian is None else None
+        self._draws: bool | None = None
         # Compiled code draws other random numbers than the eager calls that give the Jacobian.
         self._may_be_compiled = self._random is not None and "torch._dynamo" in sys.modules
         self._must_be_eager = False
@@ -62,9 +83,9 @@ class Force:
         autocast = {kind: (False, dtype) for kind, (_, dtype) in self._given.autocast.items()}
         self._precise = self._given._replace(autocast=autocast, grad_enabled=False)
 
-    def precisely(self, *, grad_enabled: bool = False) -> ExitStack:
+    def precisely(self, *, grad_enabled: bool = False) -> AbstractContextManager[None]:
         """Without autocast: a difference of two half-precision forces is mostly noise."""
-        return _applying(self._precise._replace(grad_enabled=grad_enabled).apply)
+        return self._precise._replace(grad_enabled=grad_enabled).applied()
 
     def roughly(self, z: Tensor, x: Tensor) -> Tensor:
         """A rehearsal under the caller's autocast."""
@@ -74,30 +95,38 @@ class Force:
     def rehearse(self, z: Tensor, x: Tensor) -> Tensor:
         if self._random is None:
             return self._call(z, x)
-        rewinds = [self._random.apply, *[self._modules.apply] * self._has_buffers]
-        with _applying(*rewinds):
-            value = self._call(z, x)
-            if not self._may_be_compiled:
-                return value
-            self._may_be_compiled, self._must_be_eager = False, self._random.has_advanced()
-        return self.rehearse(z, x) if self._must_be_eager else value
+        value = undoing(self._rehearse, z, x)
+        if self._may_be_compiled:
+            self._may_be_compiled, self._must_be_eager = False, bool(self._draws)
+            return self.rehearse(z, x) if self._must_be_eager else value
+        return value
+
+    def repeatedly(self, function: Callable[[], Result]) -> Result:
+        """``function()``, in which a force that changes nothing is rehearsed at no extra cost."""
+
+        def run(undos: Undos) -> Result:
+            self._precise.apply(undos)
+            self._rewind(undos)
+            set_attribute(undos, self, "_is_rewound", True)
+            return function()
+
+        return undoing(run)
 
     def perform(self, z: Tensor, x: Tensor) -> Tensor:
         value = self._call(z, x)
-        self._modules.seal()
+        self._moment.seal()
+        if not dry_run.state.is_active:
+            self._habits.modes.add(self._mode)
         return value
 
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        """In backward: the weights, modes and settings that forward had."""
-        weights = self._modules.weights
-        if (name := weights.changed()) is not None:
+    def resume(self, function: Callable[[], Result]) -> Result:
+        """In backward: ``function()`` with the modules and settings that forward had."""
+        if (name := self._moment.stepped_weight()) is not None:
             raise ReplayError(
-                f"{name} was changed in place between forward and backward, so the fixed point's "
-                "gradient would be wrong. Step the optimizer after backward."
+                f"The {name} was changed in place between forward and backward, so the fixed "
+                "point's gradient would be wrong. Step the optimizer after backward."
             )
-        with _applying(self._precise.apply, weights.apply, self._modules.apply):
-            yield
+        return self.repeatedly(function)
 
     def linearise(
         self, z: Tensor, x: Tensor, *, twice: bool = False, differentiable: bool = False
@@ -111,10 +140,31 @@ class Force:
         with settings.applied(), uncompiled(), keeping_saves():
             return AutogradJacobian(functools.partial(self.rehearse, x=x), z, differentiable)
 
-    def _call(self, z: Tensor, x: Tensor) -> Tensor:
+    def _rehearse(self, undos: Undos, z: Tensor, x: Tensor) -> Tensor:
+        assert self._random is not None
+        if self._draws is not False or not has_other_threads():
+            self._random.apply(undos)
+        if self._is_pure and self._is_rewound:
+            return self._call(z, x)
+        rewound = self._rewind(undos)
+        self._hooks.undo_afterwards(undos)
+        remove_new_hooks(undos)
+        keywords = {name: rewound.get(id(each), each) for name, each in self.keywords.items()}
+        before = Snapshot(rewound.values()) if self._is_pure is None else None
+        value = self._call(z, x, keywords)
+        if before is not None:
+            self._is_pure = not before.has_changed()
+        if self._draws is None:
+            self._draws = self._random.has_advanced()
+        return value
+
+    def _rewind(self, undos: Undos) -> dict[int, Any]:
+        return self._moment.rewind(undos, in_graph=True).objects
+
+    def _call(self, z: Tensor, x: Tensor, keywords: dict[str, Any] | None = None) -> Tensor:
         versions = version_of(z), version_of(x)
         with uncompiled() if self._must_be_eager else nullcontext():
-            value = self._function(z, x, **self.keywords)
+            value = self._function(z, x, **(keywords or self.keywords))
         if versions != (version_of(z), version_of(x)):
             raise ReplayError(
                 "The force changed z or x in place, and the solver needs both again. Make that "
@@ -153,10 +203,3 @@ def keeping_saves() -> Iterator[None]:
         return
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
-
-
-def _applying(*changes: Callable[[], Callable[[], None]]) -> ExitStack:
-    with ExitStack() as stack:
-        for apply in changes:
-            stack.callback(apply())
-        return stack.pop_all()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapeless import dry_run
 from tapeless.equilibrium.samples import probe
-from tapeless.errors import TapelessError
+from tapeless.errors import TapelessError, is_out_of_memory
 
 _ADJOINTNESS_TOLERANCE = 1e-4
 _SECOND_BACKWARD = (
@@ -49,9 +49,9 @@ class AutogradJacobian:
             if self._transposed is None:
                 self._transposed = self._transpose()
             return torch.autograd.grad(*self._transposed, vector, retain_graph=True)[0]
-        except (TapelessError, torch.OutOfMemoryError):
-            raise
         except RuntimeError as error:
+            if isinstance(error, TapelessError) or is_out_of_memory(error):
+                raise
             raise TapelessError(_SECOND_BACKWARD.format(f"that failed ({error})")) from error
 
     def _pull_back(self, vector: Tensor, create_graph: bool) -> Tensor:

@@ -15,7 +15,7 @@ from tapeless.equilibrium.force import uncompiled
 from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.samples import probe, sizes, spread, zeroed
-from tapeless.errors import TapelessError
+from tapeless.errors import TapelessError, is_out_of_memory
 
 _NOT_HOLOMORPHIC = (
     "Propagation with more than two points evaluates the force at complex states, but {}. Cast "
@@ -106,9 +106,9 @@ def require_holomorphic(point: Point) -> None:
     try:
         with uncompiled():
             found = point.force_at(torch.complex(state, step))
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise TypeError(_NOT_HOLOMORPHIC.format(f"that failed ({error})")) from error
     expected = point.jacobian.jvp(step)
     if dry_run.ever(sizes(found.imag - expected) > 1e-3 * sizes(expected)):

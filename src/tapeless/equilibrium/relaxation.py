@@ -52,13 +52,15 @@ class Relaxation:
             )
 
         run = Solver.solve if causal or self.force.traits.independent else solve_apart_or_together
-        with self.force.precisely():
-            if rough and self.solver.max_steps >= _ROUGH_SHARE_OF_STEPS:
-                rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps
-                problems = problem(self.force.roughly), problem(self.force.rehearse)
-                solution = _refine(run, self.solver, *problems, rough_tol)
-            else:
-                solution = run(self.solver, problem(self.force.rehearse))
+
+        def relax() -> Solution:
+            if not rough or self.solver.max_steps < _ROUGH_SHARE_OF_STEPS:
+                return run(self.solver, problem(self.force.rehearse))
+            problems = problem(self.force.roughly), problem(self.force.rehearse)
+            return _refine(run, self.solver, *problems, rough_tol)
+
+        rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps if rough else 0.0
+        solution = self.force.repeatedly(relax)
         self._notify("forward", "equilibrium", "", solution.report, None)
         return solution
 

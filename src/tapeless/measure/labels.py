@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tapeless import trees
 from tapeless.measure.events import Address, Kind, Label, Log, Storage
 
 
@@ -70,7 +70,7 @@ class Labeller:
             label
             for optimizer in optimizers
             for weight, state in list(optimizer.state.items())
-            for label in self.of(tree_leaves(state), Kind.OPTIMIZER_STATE, weight)
+            for label in self.of(trees.leaves(state), Kind.OPTIMIZER_STATE, weight)
         ]
 
     def of(self, tensors: Iterable[object], kind: Kind, weight: object = None) -> list[Label]:

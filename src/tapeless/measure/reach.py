@@ -1,8 +1,5 @@
 """The objects that a step can reach through its closure, its globals and their attributes."""
 
-import contextlib
-import functools
-import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -11,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tapeless.measure.containers import MUTABLE, contents_of
+from tapeless import trees
 
 TORCH_STATE = (
     nn.Module,
@@ -19,20 +16,13 @@ TORCH_STATE = (
     torch.optim.lr_scheduler.LRScheduler,
     torch.amp.GradScaler,
 )
-_PLAIN_DATA = (*MUTABLE, tuple, types.SimpleNamespace)
+_CONTAINERS = (dict, list, set, deque, tuple)
+_PLAIN_DATA = (*_CONTAINERS, types.SimpleNamespace)
 _LEAVES = (types.ModuleType, str, bytes, int, float, types.NoneType)
 _PLAIN_LEAVES = {*_LEAVES, bool}
-_LIBRARIES = ("accelerate", "numpy", "peft", "tapeless", "torch", "transformers")
 # The user's other objects can hold a whole data set, so the walk through those is bounded.
 _MOST_OBJECTS = 50_000
 _LONGEST_CONTAINER = 5_000
-
-
-class Globals:
-    """A module's variables, of which a function leads only to those that it names."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self.variables = function.__globals__
 
 
 def reach(root: object) -> Iterator[tuple[Any, bool]]:
@@ -50,7 +40,7 @@ def reach(root: object) -> Iterator[tuple[Any, bool]]:
         others += not is_torch
         if is_torch or others <= _MOST_OBJECTS:
             yield value, is_torch
-            is_long = _is(value, (*MUTABLE, tuple)) and len(value) > _LONGEST_CONTAINER
+            is_long = _is(value, _CONTAINERS) and len(value) > _LONGEST_CONTAINER
             if is_torch or not is_long:
                 pending += [(v, is_torch) for v in _held_by(value) if type(v) not in _PLAIN_LEAVES]
 
@@ -61,45 +51,16 @@ def _is(value: object, kinds: Any) -> bool:
 
 
 def _held_by(value: Any) -> list[Any]:
-    if _is(value, (*MUTABLE, tuple)):
-        return contents_of(value)
-    if _is(value, types.FunctionType):
-        names = set(_names(value.__code__))
-        named = [value.__globals__.get(name) for name in names]
-        modules = [vars(each) for each in named if type(each) is types.ModuleType]
-        named += [each[name] for each in modules for name in names & each.keys()]
-        return [Globals(value), *named, value.__closure__, value.__defaults__, value.__kwdefaults__]
     if _is(value, type):
         # Methods lead to the globals that they use. A library's would lead to all of the library.
-        own = [each for each in value.__mro__ if not is_a_librarys(each)]
+        own = [each for each in value.__mro__ if not trees.is_a_librarys(each)]
         return [member for each in own for member in vars(each).values()]
-    if _is(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if _is(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if _is(value, types.CellType):
-        with contextlib.suppress(ValueError):  # It is empty.
-            return [value.cell_contents]
-    if _is(value, (Globals, types.CellType)):
-        return []
-    held: list[Any] = [type(value)]
-    with contextlib.suppress(AttributeError, TypeError):
-        held.append(object.__getattribute__(value, "__dict__"))
-    for kind in type(value).__mro__:
-        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    held.append(slot.__get__(value))
-    return held
-
-
-def is_a_librarys(kind: type) -> bool:
-    package = str(vars(kind).get("__module__", "builtins")).partition(".")[0]
-    return package in sys.stdlib_module_names or package in _LIBRARIES
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+    if bound := trees.bound_to(value):
+        return bound
+    if (kind := trees.kind_of(type(value), machinery=True)) is None:
+        return [getattr(value, "__dict__", None)] if _is(value, torch.Tensor) else []
+    values, keys, _ = kind.read(value)
+    if type(value) is trees.Variables:
+        modules = [vars(each) for each in values if type(each) is types.ModuleType]
+        values += [each[name] for each in modules for name in value.names if name in each]
+    return [type(value), *keys, *values]

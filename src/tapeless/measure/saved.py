@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch._C import _autograd
-from torch.utils._pytree import tree_leaves
 
 from tapeless.eager import never_compiled_hook, transparent
 from tapeless.measure.backward import Backward
 from tapeless.measure.patches import replaced, wrapping_functions
 from tapeless.measure.storages import storages_of
+from tapeless.trees import leaves
 
 _Hook = Callable[[Any], Any]
 
@@ -137,7 +137,7 @@ class SavedTensors:
 
 def _tensors_in(packed: object, original: Tensor) -> list[Tensor]:
     """An alias of the original is given as the original, which may be known as a weight."""
-    found = [each for each in tree_leaves(packed) if isinstance(each, Tensor)]
+    found = [each for each in leaves(packed) if isinstance(each, Tensor)]
     return [original if storages_of(each) == storages_of(original) else each for each in found]
 
 
@@ -161,4 +161,4 @@ def _unchanged(kept: tuple[Tensor, int]) -> Tensor:
 
 def _saves_of(node: Any) -> list[Any]:
     fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    return [each for each in tree_leaves(fields) if each is not None]
+    return [each for each in leaves(fields) if each is not None]

@@ -11,9 +11,8 @@ from torch import nn
 from tapeless.eager import never_compiled
 from tapeless.replay.call import storages
 from tapeless.replay.recorder import Recorder
-from tapeless.replay.step import Step
 from tapeless.replay.strategies import recomputes
-from tapeless.replay.structured import StructuredCall, starts_in_place
+from tapeless.replay.structured import starts_in_place, step_for
 from tapeless.strategies import Invert, Recompute, Store, Strategy
 
 
@@ -78,13 +77,9 @@ class Chain(nn.Sequential):
                 # The caller's tensor is to change, as under Sequential, so nothing can replay this.
                 x = layer(x, **kwargs)
                 continue
-            name = f"layer {key} ({type(layer).__name__})"
-            call = StructuredCall(name, layer, x)
-            step = Step(name, layer, layer, call, kwargs)
-            try:
-                x = recorder.run(step, call.state, remaining=len(self) - index)
-            finally:
-                call.release()
+            step, state = step_for(f"layer {key} ({type(layer).__name__})", layer, x, kwargs)
+            x = recorder.run(step, state, remaining=len(self) - index)
+            del step, state
         return x
 
 

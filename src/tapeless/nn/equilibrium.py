@@ -1,15 +1,13 @@
 """A layer whose output is the state at which a force vanishes."""
 
-import contextlib
 import functools
-import types
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from tapeless import trees
 from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SolveReport
 from tapeless.equilibrium.collectives import refuse_collectives
@@ -107,7 +105,7 @@ class Equilibrium(Relaxing):
             refuse_collectives(self.force)
         modules = _modules_of(self.force)
         if is_autocasting(x.device.type) and not _has_half_weights(modules):
-            x, start, kwargs = tree_map_only(Tensor, _widened, (x, start, kwargs))
+            x, start, kwargs = trees.map_tensors((x, start, kwargs), _widened)
         function = self.force
         shape = start.shape
         if len(shape) < 2:
@@ -118,19 +116,12 @@ class Equilibrium(Relaxing):
 
 
 def _modules_of(force: Any) -> list[nn.Module]:
-    """The force itself, or those that a method, a partial or a closure holds directly."""
+    """The force itself, or those that a method, a partial or a closure holds."""
     if isinstance(force, nn.Module):
         return [force]
-    if isinstance(force, functools.partial):
-        bound = (*force.args, *force.keywords.values())
-        return _modules_of(force.func) + [each for each in bound if isinstance(each, nn.Module)]
-    held = [getattr(force, "__self__", None)]
-    if isinstance(force, types.FunctionType):
-        held += [force.__globals__.get(name) for name in force.__code__.co_names]
-        for cell in force.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                held.append(cell.cell_contents)
-    return [each for each in held if isinstance(each, nn.Module)]
+    held = trees.leaves(trees.bound_to(force))
+    inner = _modules_of(force.func) if isinstance(force, functools.partial) else []
+    return inner + [each for each in held if isinstance(each, nn.Module)]
 
 
 def _valid_start(start: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ class ReversibleSequence(nn.Module):
             for letter, route in zip("fg", arg_route, strict=True):
                 branch = getattr(pair, letter)
                 name = f"blocks.{index}.{letter} ({type(getattr(branch, 'net', branch)).__name__})"
-                function = functools.partial(pair, letter=letter, negate=negate)
+                function = functools.partial(_call_pair, letter=letter, negate=negate)
                 steps.append(Branch(name, branch, pair, function, kwargs if route else {}))
         return steps
 
@@ -145,6 +145,10 @@ class _Pair(nn.Module):
     def forward(self, x: Tensor, kwargs: Mapping[str, Any], *, letter: str, negate: bool) -> Any:
         term = getattr(self, letter)(x, **kwargs)
         return -term if negate and isinstance(term, Tensor) else term
+
+
+def _call_pair(pair: nn.Module, x: Tensor, kwargs: Mapping[str, Any], **which: Any) -> Any:
+    return pair(x, kwargs, **which)
 
 
 def _valid_pair(index: int, pair: object) -> tuple[nn.Module, ...]:

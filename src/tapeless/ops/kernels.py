@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tapeless import dry_run
 from tapeless.backends import selection
 from tapeless.eager import never_compiled
+from tapeless.errors import is_out_of_memory
 
 Trial = Callable[..., Sequence[Tensor]]
 """``trial(kernels, draw, *variant)``: what a back end's module makes of a small input."""
@@ -72,9 +73,9 @@ class Kernels(dict[str, ModuleType]):
                 pairs = zip(found, expected, strict=True)
                 if all(_agrees(ours.cpu(), theirs.cpu(), self._exact) for ours, theirs in pairs):
                     return None
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 # Triton's messages quote the source first.
                 cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
                 return f"failed ({type(error).__name__}: {cause})"

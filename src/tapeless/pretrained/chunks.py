@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tapeless.ops.stream import has_values
 from tapeless.pretrained import fused
 from tapeless.pretrained.formulas import Formula, under
-from tapeless.replay.ambient import Settings
+from tapeless.replay.settings import Settings
 
 # For fewer rows than this, BLAS may sum the vocabulary in another order, ten times less exactly.
 SMALLEST_CHUNK = 16

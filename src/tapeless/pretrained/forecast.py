@@ -15,10 +15,9 @@ from tapeless.pretrained.passes import Layer
 from tapeless.pretrained.patching import handler_of
 from tapeless.pretrained.rehearsal import training
 from tapeless.pretrained.structure import Structure, head_of, is_pretrained
-from tapeless.replay import independence
-from tapeless.replay.buffers import is_copied_unpredicted
-from tapeless.replay.call import tensors_of
+from tapeless.replay.tensors import copied_unpredicted
 from tapeless.strategies import Store
+from tapeless.trees import tensors_in
 
 LAYERS, LOSS, OTHER = "layers", "loss", "other"
 
@@ -34,9 +33,9 @@ class Example(NamedTuple):
         if isinstance(given, Tensor):
             takes_tokens = getattr(owner, "main_input_name", None) == "input_ids"
             given = {"input_ids": given} if takes_tokens else (given,)
-        if isinstance(given, tuple) and tensors_of(given):
+        if isinstance(given, tuple) and tensors_in(given):
             return cls(given, {})
-        if not isinstance(given, Mapping) or not tensors_of(dict(given)):
+        if not isinstance(given, Mapping) or not tensors_in(dict(given)):
             raise TypeError(
                 "example must be the model's inputs for one batch: a dict of tensors, such as "
                 "tokenizer(texts, return_tensors='pt') gives, a tuple of them, or one tensor. Got "
@@ -99,7 +98,7 @@ def forecast(
             _watch(structure, result, begin, hooks)
             begin(OTHER)
             output = model(*example.args, **example.kwargs)
-        loss = next((each for each in tensors_of(output) if each.requires_grad), None)
+        loss = next((each for each in tensors_in(output) if each.requires_grad), None)
         if loss is None:
             raise ValueError(
                 "A budget is for a training step, but no output of the model requires a gradient. "
@@ -109,9 +108,6 @@ def forecast(
             del output
         loss.sum().backward()
 
-    for stack in structure.stacks:
-        # The first step tries each layer in tiles, and does that to the last with most kept.
-        independence.forget([*stack.layers.values()][-1], keep_real=True)
     with training(model), abridged(structure.stacks):
         result.peaks |= peaks_by_stage(step, (model, example))
     return result
@@ -131,11 +127,11 @@ def _watch(
             begin(LAYERS)
             # The first step must fit too, in which a replayed layer's buffers are watched by copy.
             if isinstance(own := handler_of(layer), Layer) and own.setup.plan.memory != Store():
-                copies.extend(map(torch.empty_like, filter(is_copied_unpredicted, layer.buffers())))
+                copies.extend(map(torch.empty_like, copied_unpredicted(layer)))
 
         def after(_layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            inputs = [each for each in tensors_of((args, kwargs)) if each.is_floating_point()]
-            outputs = [each for each in tensors_of(output) if each.requires_grad]
+            inputs = [each for each in tensors_in((args, kwargs)) if each.is_floating_point()]
+            outputs = [each for each in tensors_in(output) if each.requires_grad]
             if inputs and outputs:
                 if not use.calls:
                     in_backward(inputs[0], OTHER)
@@ -150,7 +146,7 @@ def _watch(
 
     def before_head(_head: nn.Module, args: Any) -> None:
         begin(LOSS)
-        for hidden in tensors_of(args)[:1]:
+        for hidden in tensors_in(args)[:1]:
             result.tokens = hidden.shape[:-1].numel()
             in_backward(hidden, OTHER)
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tapeless.replay.ambient import Settings
-from tapeless.replay.containers import leaves, map_leaves
+from tapeless.replay.settings import Settings
+from tapeless.trees import leaves, map_leaves
 
 Compute = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
@@ -44,7 +44,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Formula
 
 def elementwise(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Formula | None:
     """``func`` of formulas of one shape, numbers, and tensors that broadcast in a simple way."""
-    operands = [each for each in leaves((args, kwargs)) if isinstance(each, Formula | Tensor)]
+    operands = [
+        each for each in leaves((args, kwargs), Formula) if isinstance(each, Formula | Tensor)
+    ]
     first = next(each for each in operands if isinstance(each, Formula))
     parts = [_as_formula(each, first.shape) for each in operands]
     formulas = [each for each in parts if each is not None]
@@ -53,7 +55,7 @@ def elementwise(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Formula 
     # The closure keeps no tensor, or the graph would keep the hidden state after backward.
     spans = [(len(each.rows), len(each.shared), each.compute) for each in formulas]
     template = map_leaves(
-        (args, kwargs), lambda v: Tensor if isinstance(v, Formula | Tensor) else v
+        (args, kwargs), lambda v: Tensor if isinstance(v, Formula | Tensor) else v, Formula
     )
 
     def apply(values: list[Tensor]) -> Tensor:

@@ -8,7 +8,6 @@ formula can express plays the journal back on whole tensors, and the model goes 
 import threading
 import weakref
 from collections.abc import Callable, MutableMapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,12 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tapeless import trees
 from tapeless.errors import TapelessError
 from tapeless.pretrained import chunks, formulas
 from tapeless.pretrained.formulas import Formula
-from tapeless.replay.ambient import Settings
-from tapeless.replay.containers import leaves, map_leaves
+from tapeless.replay.settings import Settings
 from tapeless.replay.step import version_of
+from tapeless.undoing import Undos, undoing
 from tapeless.wrappers import distributed_types
 
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout"}
@@ -42,21 +42,31 @@ def run_deferred(
         report("The loss is not taken in chunks: the head is sharded on its own.")
         return forward()
     mode, thread = _Deferring(len(head.weight), chunk), threading.get_ident()  # type: ignore[arg-type]
-    with ExitStack() as stack:
+
+    def run(undos: Undos) -> Any:
         # Not before the head, as a mode would slow the layers and change their fast paths.
         def enter_head(_head: nn.Module, args: Any) -> None:
             if threading.get_ident() == thread:
                 if not mode.has_met_head:
-                    stack.enter_context(mode)
+                    undos.append(mode.leave)
+                    mode.__enter__()
                 mode.has_met_head = mode.is_in_head = True
                 mode.tokens = next((x.shape[:-1] for x in args if isinstance(x, Tensor)), None)
 
         def leave_head(*_: object) -> None:
             mode.is_in_head = mode.is_in_head and threading.get_ident() != thread
 
-        stack.enter_context(head.register_forward_pre_hook(enter_head))
-        stack.enter_context(head.register_forward_hook(leave_head))
-        output = forward()
+        def unhook() -> None:
+            for table in (head._forward_pre_hooks, head._forward_hooks):
+                for key in [key for key, hook in table.items() if hook in (enter_head, leave_head)]:
+                    del table[key]
+
+        undos.append(unhook)
+        head.register_forward_pre_hook(enter_head)
+        head.register_forward_hook(leave_head)
+        return forward()
+
+    output = undoing(run)
     output = mode.finish(output)
     if mode.obstacle is not None:
         report(f"The loss is not taken in chunks: {mode.obstacle}.")
@@ -97,8 +107,8 @@ class _Deferring(TorchFunctionMode):
         name = _name_of(func)
         if name in _METADATA:
             return func(*args, **kwargs)
-        arguments = map_leaves((args, kwargs), self._looked_up)
-        is_involved = any(isinstance(each, _Deferred) for each in leaves(arguments))
+        arguments = _map_leaves((args, kwargs), self._looked_up)
+        is_involved = any(isinstance(each, _Deferred) for each in _leaves(arguments))
         if self.obstacle is None and torch.is_grad_enabled():
             if is_involved:
                 if (result := self._defer(func, name, args, arguments)) is not None:
@@ -108,8 +118,12 @@ class _Deferring(TorchFunctionMode):
         if not is_involved:
             return func(*args, **kwargs)
         self._make_whole(f"the model calls {name} on its logits")
-        args, kwargs = map_leaves(arguments, _whole)
+        args, kwargs = _map_leaves(arguments, _whole)
         return func(*args, **kwargs)
+
+    def leave(self) -> None:
+        if torch.overrides._get_current_function_mode() is self:
+            self.__exit__(None, None, None)
 
     def finish(self, output: Any) -> Any:
         if not self._journal:
@@ -150,13 +164,13 @@ class _Deferring(TorchFunctionMode):
 
     def _defer(self, func: Callable[..., Any], name: str, args: Any, arguments: Any) -> Any:
         """None if no formula will do."""
-        own_args, own_kwargs = map_leaves(arguments, _formula)
+        own_args, own_kwargs = _map_leaves(arguments, _formula)
         first = arguments[0][0] if args else None
         if name in _ELEMENTWISE:
             if func.__name__ != f"{name}_":
                 return self._note(func, arguments, formulas.elementwise(func, own_args, own_kwargs))
             return self._write(func, getattr(Tensor, name), args[0], arguments)
-        others = leaves((own_args[1:], own_kwargs))
+        others = _leaves((own_args[1:], own_kwargs))
         if not isinstance(first, _Deferred) or any(isinstance(v, Formula) for v in others):
             return None
         source, rest = first.formula, own_args[1:]
@@ -181,7 +195,7 @@ class _Deferring(TorchFunctionMode):
         target = arguments[0][0]
         if not isinstance(target, _Deferred) or target.has_view:
             return None
-        formula = formulas.elementwise(out_of_place, *map_leaves(arguments, _formula))
+        formula = formulas.elementwise(out_of_place, *_map_leaves(arguments, _formula))
         if formula is None:
             return None
         target.formula = formulas.converted(formula, target.formula.empty)
@@ -202,7 +216,7 @@ class _Deferring(TorchFunctionMode):
         return placeholder
 
     def _log(self, func: Any, arguments: Any, result: _Deferred) -> None:
-        versions = [(v, version_of(v)) for v in leaves(arguments) if isinstance(v, Tensor)]
+        versions = [(v, version_of(v)) for v in _leaves(arguments) if isinstance(v, Tensor)]
         settings = Settings.for_steps(result.formula.empty.device)
         self._journal.append(_Operation(func, arguments, settings, result, versions))
 
@@ -219,12 +233,12 @@ class _Deferring(TorchFunctionMode):
         self.obstacle = obstacle
         self._require_unwritten()
         uses = [
-            [v for v in leaves(each.arguments) if isinstance(v, _Deferred)]
+            [v for v in _leaves(each.arguments) if isinstance(v, _Deferred)]
             for each in self._journal
         ]
         for index, (func, arguments, settings, result, _) in enumerate(self._journal):
             with settings.applied():
-                args, kwargs = map_leaves(arguments, _whole)
+                args, kwargs = _map_leaves(arguments, _whole)
                 result.whole = func(*args, **kwargs)
             for used in uses[index]:
                 if used.placeholder() is None and not any(used in u for u in uses[index + 1 :]):
@@ -234,6 +248,14 @@ class _Deferring(TorchFunctionMode):
 def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return str(getattr(func.__self__, "__name__", "") if name == "__get__" else name).strip("_")
+
+
+def _leaves(arguments: Any) -> list[Any]:
+    return trees.leaves(arguments, (_Deferred, Formula))
+
+
+def _map_leaves(arguments: Any, visit: Callable[[Any], Any]) -> Any:
+    return trees.map_leaves(arguments, visit, (_Deferred, Formula))
 
 
 def _whole(value: Any) -> Any:

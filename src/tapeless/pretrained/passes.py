@@ -4,7 +4,6 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tapeless.pretrained import adapters, logits
+from tapeless.pretrained import logits
 from tapeless.pretrained.envelope import Envelope
 from tapeless.pretrained.patching import handler_of
 from tapeless.pretrained.plan import Plan
 from tapeless.pretrained.structure import head_of
 from tapeless.replay import sharding
-from tapeless.replay.call import tensors_of
 from tapeless.replay.recorder import Recorder
 from tapeless.replay.step import Step
 from tapeless.replay.strategies import recomputes
 from tapeless.strategies import Recompute
+from tapeless.trees import tensors_in
+from tapeless.undoing import Undos, set_attribute, undoing
 
 Forward = Callable[..., Any]
 
@@ -64,12 +64,14 @@ class Entry:
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if module.training:
-            return self._train(module, forward, args, kwargs)
+            return undoing(self._train, module, forward, args, kwargs)
         output = forward(*args, **kwargs)
         _warn_in_backward(output)
         return output
 
-    def _train(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _train(
+        self, undos: Undos, module: nn.Module, forward: Forward, args: Any, kwargs: Any
+    ) -> Any:
         setup, current = self.setup, _current.get()
         names = _positional_names(forward)
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -84,19 +86,17 @@ class Entry:
                 ]
             else:
                 kwargs = kwargs | {"use_cache": False}
-        token = _current.set(current)
-        try:
-            with without_checkpointing(_down_to_layers(module)), _noting_capture(module, given):
-                head = head_of(module) if setup.plan.chunks_loss else None
-                if head is None or given.get("labels") is None:
-                    if head is not None and setup.envelope is not None:
-                        setup.report("labels", setup.envelope.check_unlabelled())
-                    return forward(*args, **kwargs)
-                call = functools.partial(forward, *args, **kwargs)
-                report = functools.partial(setup.report, "loss")
-                return logits.run_deferred(call, head, setup.plan.loss_chunk, report)
-        finally:
-            _current.reset(token)
+        _set_variable(undos, _current, current)
+        switch_off_checkpointing(undos, _down_to_layers(module))
+        _note_capture(undos, module, given)
+        head = head_of(module) if setup.plan.chunks_loss else None
+        if head is None or given.get("labels") is None:
+            if head is not None and setup.envelope is not None:
+                setup.report("labels", setup.envelope.check_unlabelled())
+            return forward(*args, **kwargs)
+        call = functools.partial(forward, *args, **kwargs)
+        report = functools.partial(setup.report, "loss")
+        return logits.run_deferred(call, head, setup.plan.loss_chunk, report)
 
 
 @dataclass(eq=False)
@@ -132,8 +132,10 @@ class Layer:
         recorder = current.recorders.get(self.stack) or self._new_recorder(current, memory)
         names = [main, *(n for n, t in tensors.items() if n != main and recorder.is_latest(t))]
         state = [given.pop(name) for name in names]
-        hooks = adapters.passing_hooks(module)
-        function = functools.partial(_call_layer, module, forward, hooks, len(args), names)
+        # A step's function must not hold its module.
+        is_bound = getattr(forward, "__self__", None) is module
+        unbound = forward.__func__ if is_bound else forward  # type: ignore[attr-defined]
+        function = functools.partial(_call_layer, unbound, is_bound, len(args), names)
         step = Step(f"{self.name} ({type(module).__name__})", module, None, function, given)
         return recorder.run(step, state, remaining=self.remaining)
 
@@ -149,32 +151,30 @@ class Layer:
 
 
 def _call_layer(
-    module: nn.Module,
     forward: Forward,
-    hooks: list[adapters.PassingHook],
+    takes_module: bool,
     positional: int,
     names: Sequence[str],
+    module: nn.Module,
     state: Sequence[Tensor],
     others: Mapping[str, Any],
 ) -> Any:
     given = {**others, **dict(zip(names, state, strict=True))}
     args = [given.pop(str(index)) for index in range(positional)]
     sharding.gather(module)
-    with without_checkpointing([module]), adapters.reinstalled(hooks):
-        return forward(*args, **given)
+    return forward(*[module] * takes_module, *args, **given)
 
 
-@contextmanager
-def without_checkpointing(modules: Iterable[Any]) -> Iterator[None]:
-    """transformers' own would run each layer a third time."""
-    enabled = [each for each in modules if vars(each).get("gradient_checkpointing") is True]
-    for module in enabled:
-        module.gradient_checkpointing = False
-    try:
-        yield
-    finally:
-        for module in enabled:
-            module.gradient_checkpointing = True
+def switch_off_checkpointing(undos: Undos, modules: Iterable[Any]) -> None:
+    """transformers' own would run each layer a third time. A replay finds it as forward did."""
+    for module in modules:
+        if vars(module).get("gradient_checkpointing") is True:
+            set_attribute(undos, module, "gradient_checkpointing", False)
+
+
+def _set_variable(undos: Undos, variable: ContextVar[Any], value: object) -> None:
+    undos.append(functools.partial(variable.set, variable.get()))
+    variable.set(value)
 
 
 def _down_to_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -191,8 +191,7 @@ def captured_flag() -> str | None:
     return _captured.get()
 
 
-@contextmanager
-def _noting_capture(module: nn.Module, given: Mapping[str, Any]) -> Iterator[None]:
+def _note_capture(undos: Undos, module: nn.Module, given: Mapping[str, Any]) -> None:
     """transformers collects what an ``output_...`` flag asks for from inside the layers."""
     recordable = getattr(type(module), "_can_record_outputs", None) or ()
     flags = {f"output_{key}" for key in (*recordable, "attentions", "router_logits")}
@@ -202,11 +201,7 @@ def _noting_capture(module: nn.Module, given: Mapping[str, Any]) -> Iterator[Non
         for flag in sorted(flags)
         if (getattr(config, flag, False) if given.get(flag) is None else given[flag])
     )
-    token = _captured.set(next(on, _captured.get()))
-    try:
-        yield
-    finally:
-        _captured.reset(token)
+    _set_variable(undos, _captured, next(on, _captured.get()))
 
 
 def _warn_in_backward(output: object) -> None:
@@ -216,7 +211,7 @@ def _warn_in_backward(output: object) -> None:
             stacklevel=1,
         )
 
-    for tensor in tensors_of(output)[:1]:
+    for tensor in tensors_in(output)[:1]:
         if tensor.grad_fn is not None:
             tensor.grad_fn.register_prehook(warn)
 

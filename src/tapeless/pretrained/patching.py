@@ -3,6 +3,7 @@
 Hooks would not do: PEFT calls ``forward`` directly, and a hook cannot run a layer in tiles.
 """
 
+import copyreg
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ class Patch:
         self.handler: Callable[..., Any] | None = handler
         vars(module).update({"forward": self, _ATTRIBUTE: (*_all_of(module), self)})
         vars(module)["_replicate_for_data_parallel"] = _refuse_replication
+        vars(module)["__reduce_ex__"] = self._reduce
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._owner()
@@ -83,7 +85,7 @@ class Patch:
         """If something has wrapped it since, it stays inside that, and does nothing."""
         self.handler = None
         table = vars(self._owner())
-        del table["_replicate_for_data_parallel"]
+        del table["_replicate_for_data_parallel"], table["__reduce_ex__"]
         if table.get("forward") is self:
             del table["forward"]
             if self._earlier is not None:
@@ -97,6 +99,42 @@ class Patch:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         module, self._earlier, self.handler = state
         self._module = weakref.ref(module)
+        if self.handler is not None:
+            vars(module)["__reduce_ex__"] = self._reduce
+
+    def _reduce(self, protocol: int) -> Any:
+        """The module's, but for a shallow copy, which must get patches of its own."""
+        module = self._owner()
+        reduced: Any = type(module).__reduce_ex__(module, protocol)
+        make, arguments, state, *rest = reduced
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name != "__reduce_ex__"}
+        is_usual = make is copyreg.__newobj__ and hasattr(module, "__setstate__")  # type: ignore[attr-defined]
+        return __newobj__ if is_usual else make, arguments, state, *rest
+
+    def _for(self, module: nn.Module, twins: dict[int, "Patch"]) -> "Patch":
+        twin = Patch.__new__(Patch)
+        twin.__setstate__((module, twins.get(id(self._earlier), self._earlier), self.handler))
+        return twin
+
+
+def __newobj__(kind: Any, *arguments: Any) -> nn.Module:
+    """``copy`` calls this. ``pickle`` knows the name, and writes its own instruction instead."""
+    module: nn.Module = kind.__new__(kind, *arguments)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        twins: dict[int, Patch] = {}
+        for patch in _all_of(module):
+            is_borrowed = patch._module() is not module
+            twins[id(patch)] = patch._for(module, twins) if is_borrowed else patch
+        vars(module)[_ATTRIBUTE] = tuple(twins.values())
+        if (twin := twins.get(id(vars(module).get("forward")))) is not None:
+            vars(module)["forward"] = twin
+
+    vars(module)["__setstate__"] = set_state
+    return module
 
 
 def patch_of(module: nn.Module) -> Patch | None:

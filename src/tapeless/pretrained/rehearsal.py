@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tapeless.errors import ReplayError, TapelessError
-from tapeless.measure.containers import MUTABLE, contents_of, restore
 from tapeless.ops.stream import has_values
-from tapeless.pretrained.passes import without_checkpointing
+from tapeless.preserving import Preserved
+from tapeless.pretrained.passes import switch_off_checkpointing
 from tapeless.pretrained.patching import patches_in
 from tapeless.pretrained.structure import head_of, is_pretrained
-from tapeless.replay.ambient import RandomState
-from tapeless.replay.call import tensors_of
+from tapeless.replay import bytecode
+from tapeless.snapshot import Snapshot
+from tapeless.trees import tensors_in
+from tapeless.undoing import Undos, set_attribute, undoing
 from tapeless.wrappers import distributed_types
 
 # Unequal, so that no other dimension passes for the batch.
@@ -34,12 +36,11 @@ def rehearse(model: Any, *, also_unpadded: bool) -> None:
     for is_padded in (True, False) if also_unpadded else (True,):
         inputs = _inputs(model, is_padded)
         try:
-            with _untouched(model):
-                expected = _outcome(model, inputs)
+            expected = undoing(_untouched_outcome, model, inputs)
         except Exception:
             return
         try:
-            found = _outcome(model, inputs)
+            found = undoing(_outcome, model, inputs)
         except Exception as error:
             cause = str(error) if isinstance(error, ReplayError | TapelessError) else repr(error)
             raise TapelessError(
@@ -85,11 +86,13 @@ def _inputs(model: Any, is_padded: bool) -> dict[str, Tensor]:
     return inputs
 
 
-def _outcome(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+def _outcome(undos: Undos, model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     trained = (each for each in model.parameters() if each.requires_grad)
     weights = [each for each in trained if each.numel() <= _SMALL_WEIGHT][:_WEIGHTS]
-    with training(model), _rewinding(model):
-        output = tensors_of(model.forward(**inputs))[0].float()
+    # A short input can change a model for good: BigBird swaps its attention for another.
+    _preserve(undos, model)
+    with training(model):
+        output = tensors_in(model.forward(**inputs))[0].float()
         gradients = [output.new_zeros(1)]
         if weights and output.requires_grad:
             direction = torch.linspace(1, -2, output.numel(), device=output.device)
@@ -97,6 +100,21 @@ def _outcome(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tenso
             gradients += torch.autograd.grad(output, weights, seed, materialize_grads=True)
     flat = [each.to_dense().flatten().to(output) for each in gradients]
     return output.detach(), torch.cat(flat)
+
+
+def _preserve(undos: Undos, model: nn.Module) -> None:
+    """And what its hooks collect. There may be no room for a copy of every large weight."""
+    snapshot = Snapshot([model], code=True)
+    classes = {each.kind.cls for each in snapshot.holders.values()}
+    findings = bytecode.scan(classes, snapshot.functions)
+    tensors = (
+        tensor
+        for tensor, place in snapshot.tensors.values()
+        if not isinstance(tensor, nn.Parameter)
+        or (type(tensor) is nn.Parameter and tensor.numel() <= _SMALL_WEIGHT)
+        or findings.may_write(place.plain_name())
+    )
+    Preserved(undos, snapshot, tensors)
 
 
 def _require_close(model: nn.Module, what: str, found: Tensor, expected: Tensor) -> None:
@@ -114,33 +132,10 @@ def _require_close(model: nn.Module, what: str, found: Tensor, expected: Tensor)
         )
 
 
-@contextmanager
-def _untouched(model: nn.Module) -> Iterator[None]:
-    handlers = [(patch, patch.handler) for patch in patches_in(model)]
-    for patch, _ in handlers:
-        patch.handler = None
-    try:
-        with without_checkpointing(model.modules()):
-            yield
-    finally:
-        for patch, handler in handlers:
-            patch.handler = handler
-
-
-@contextmanager
-def _rewinding(model: nn.Module) -> Iterator[None]:
-    """A short input can change a model for good: BigBird swaps its attention for another."""
-    random_state = RandomState({each.device for each in model.parameters()})
-    tables: list[Any] = [vars(module) for module in model.modules()]
-    tables += [each for table in tables for each in table.values() if isinstance(each, MUTABLE)]
-    contents = [contents_of(table) for table in tables]
-    copies = {id(each): each.clone() for each in model.buffers()}
-    for buffers in (module._buffers for module in model.modules()):
-        for name, buffer in list(buffers.items()):
-            buffers[name] = copies.get(id(buffer))
-    try:
-        yield
-    finally:
-        random_state.apply()
-        for table, before in zip(tables, contents, strict=True):
-            restore(table, before)
+def _untouched_outcome(
+    undos: Undos, model: nn.Module, inputs: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    for patch in list(patches_in(model)):
+        set_attribute(undos, patch, "handler", None)
+    switch_off_checkpointing(undos, model.modules())
+    return _outcome(undos, model, inputs)

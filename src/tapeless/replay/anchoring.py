@@ -6,6 +6,7 @@ So a sequence's first call does without a pool and counts its anchors, and later
 for several times the most that it has needed.
 """
 
+import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -33,17 +34,18 @@ def counting_pool(backend: str, like: Tensor, additions: int) -> Pool | None:
 class Anchoring:
     def __init__(self, backend: str, steps: Sequence[Branch], streams: Sequence[Stream]) -> None:
         self.pool: Pool | None = None
-        self._key: object = steps[0].module if steps else None
+        # Weak, for the reason that `moment` gives.
+        self._first = weakref.ref(steps[0].module) if steps else lambda: None
         self._name = steps[0].name if steps else ""
         self._elements = sum(each.residual.numel() for each in streams)
         self._is_needed = backend == "triton" and bool(steps) and self._elements > 0
         self._receipts: list[object] = []
         if not self._is_needed:
             return
-        share = max(_LEAST_SHARE, _HEADROOM * _needs.get(self._key, 0))
+        share = max(_LEAST_SHARE, _HEADROOM * _needs.get(steps[0].module, 0))
         capacity = max(_LEAST_CAPACITY, int(share * self._elements))
         most = len(steps) * streams[0].residual.numel()
-        if self._key in _needs or capacity >= most or dry_run.state.is_active:
+        if steps[0].module in _needs or capacity >= most or dry_run.state.is_active:
             self.pool = Pool(streams[0].residual, min(capacity, most), len(steps))
             self._receipts = holdings.declare([self.pool.entries])
 
@@ -70,4 +72,5 @@ class Anchoring:
         return anchors
 
     def _remember(self, count: int) -> None:
-        _needs[self._key] = max(_needs.get(self._key, 0), count / self._elements)
+        if (first := self._first()) is not None:
+            _needs[first] = max(_needs.get(first, 0), count / self._elements)

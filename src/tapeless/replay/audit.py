@@ -7,43 +7,56 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from tapeless.eager import never_compiled
-from tapeless.replay.ambient import Settings
-from tapeless.replay.call import tensors_of
 from tapeless.replay.recorder import Watched
+from tapeless.replay.settings import Settings
 from tapeless.replay.step import Branch, Step
 from tapeless.replay.strategies import Audit, couple, couple_without_tape
 from tapeless.strategies import Invert, Recompute
+from tapeless.trees import tensors_in
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
 
 class Watch:
-    """Compares the input of every replay with a copy of the first."""
+    """Compares the input and the output of every replay with copies of the first."""
 
     def __init__(self) -> None:
         self.largest_error = 0.0
+        """Of an input."""
+        self.is_exact = True
+        """Whether every replay gave the very same output."""
         self.replays = 0
 
     def over(self, step: AnyStep) -> AnyStep:
-        first: list[Tensor] = []
+        first: list[list[Tensor]] = []
 
-        def function(state: Any, kwargs: Mapping[str, Any]) -> Any:
-            tensors = [each.detach() for each in tensors_of(state)]
+        def function(root: Any, state: Any, kwargs: Mapping[str, Any]) -> Any:
+            inputs = [each.detach().clone() for each in tensors_in(state)]
+            output = step.function(root, state, kwargs)
+            outputs = [each.detach() for each in tensors_in(output)]
             if first:
                 self.replays += 1
-                for rebuilt, original in zip(tensors, first, strict=True):
-                    self._compare(rebuilt, original)
+                self.largest_error = max(self.largest_error, _largest_error(inputs, first[0]))
+                self.is_exact = self.is_exact and not _largest_error(outputs, first[1])
             else:
-                first.extend(each.clone() for each in tensors)
-            return step.function(state, kwargs)
+                first.extend((inputs, [each.clone() for each in outputs]))
+            return output
 
         return replace(step, function=function)
 
-    def _compare(self, rebuilt: Tensor, original: Tensor) -> None:
+
+def _largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [0.0]
+    for rebuilt, original in zip(found, expected, strict=False):
+        if rebuilt.shape != original.shape:
+            return 1.0
         differs = (rebuilt != original) & ~(rebuilt.isnan() & original.isnan())
         if differs.any():
+            if not (original.is_floating_point() or original.is_complex()):
+                return 1.0
             error = (rebuilt - original)[differs].abs().max() / original.abs().max()
-            self.largest_error = max(self.largest_error, float(error.nan_to_num(nan=1.0)))
+            errors.append(float(error.nan_to_num(nan=1.0)))
+    return max(errors)
 
 
 class WatchedInvert(Audit):
@@ -69,5 +82,4 @@ class UnreplayedInvert(Audit):
 
     @never_compiled
     def couple(self, steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
-        with Settings.for_steps(halves[0].device).applied():
-            return couple_without_tape(steps, halves)
+        return Settings.for_steps(halves[0].device).run(couple_without_tape, steps, halves)

@@ -7,7 +7,7 @@ Only the handles refer to the tape, so it is freed with the graph.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,11 +28,14 @@ class Checkpoints:
 
     def __init__(self, slots: int | None, expected: int, heap_watch: HeapWatch) -> None:
         self._slots, self._expected, self._heap_watch = slots, expected, heap_watch
-        self._kept_in_forward = {0, *schedule.kept_on_the_way(0, expected, slots)}
+        self._kept_in_forward: Container[int] = range(expected)
+        if slots is not None:
+            self._kept_in_forward = {0, *schedule.kept_on_the_way(0, expected, slots)}
         self._verifier = Verifier()
         self._calls: list[Call] = []
         # For each state, which of the previous step's outputs its tensors are.
         self._sources: list[Sequence[int]] = []
+        # In the order of their indices.
         self._kept: dict[int, Parked | list[Tensor]] = {}
         self._current: tuple[int, list[Tensor]] | None = None
         self._filled: tuple[int, int] | None = None
@@ -78,8 +81,8 @@ class Checkpoints:
 
     def _reach(self, target: int) -> list[Tensor]:
         # A later pass gets these back from the first state, which always stays.
-        self._kept = {index: each for index, each in self._kept.items() if index <= target}
-        start = max(self._kept)
+        while (start := next(reversed(self._kept))) > target:
+            self._kept.popitem()
         state = self._fetch(start)
         slots = None if self._slots is None else self._slots - len(self._kept) + 1
         to_keep = set(schedule.kept_on_the_way(start, target, slots))

@@ -11,7 +11,6 @@ from tapeless.ops import stream
 class Addition(NamedTuple):
     """What undoing one addition takes, beside the term."""
 
-    digest: stream.Digest
     anchors: stream.Anchors | None
     narrower: stream.Stream | None
     """The whole earlier stream, if the term widened its dtype."""
@@ -25,17 +24,14 @@ def add(
 ) -> tuple[stream.Stream, Addition]:
     dtype = torch.promote_types(before.value.dtype, term.dtype)
     if dtype != before.value.dtype:
-        after, _, digest = stream.add(stream.start(before.value.to(dtype)), term, backend, pool)
-        return after, Addition(digest, None, before)
-    after, anchors, digest = stream.add(before, term, backend, pool)
-    return after, Addition(digest, anchors, None)
+        after, _ = stream.add(stream.start(before.value.to(dtype)), term, backend, pool)
+        return after, Addition(None, before)
+    after, anchors = stream.add(before, term, backend, pool)
+    return after, Addition(anchors, None)
 
 
-def subtract(
-    after: stream.Stream, term: Tensor, addition: Addition, backend: str
-) -> tuple[stream.Stream, stream.Digest]:
-    before, digest = stream.subtract(after, term, addition.anchors, backend)
-    return addition.narrower or before, digest
+def subtract(after: stream.Stream, term: Tensor, addition: Addition, backend: str) -> stream.Stream:
+    return addition.narrower or stream.subtract(after, term, addition.anchors, backend)
 
 
 class Half:
@@ -54,12 +50,13 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, base: Tensor, term: Tensor, result: stream.Stream) -> Tensor:
-        ctx.real = (not base.is_complex(), not term.is_complex())
+        # Not `real`, which compiled autograd keeps for itself.
+        ctx.are_real = (not base.is_complex(), not term.is_complex())
         return result.value.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient.real if real else gradient for real in ctx.real), None
+        return *(gradient.real if real else gradient for real in ctx.are_real), None
 
     @staticmethod
     def jvp(ctx: Any, base_tangent: Tensor, term_tangent: Tensor, _: None) -> Tensor:

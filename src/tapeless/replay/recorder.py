@@ -10,15 +10,15 @@ from torch import Tensor, UntypedStorage
 from tapeless.eager import never_compiled
 from tapeless.errors import ReplayError
 from tapeless.ops.stream import has_values
-from tapeless.replay import independence, tiles
-from tapeless.replay.ambient import RandomState
-from tapeless.replay.call import Call, Tiling, require_plain, tensors_of
+from tapeless.replay.call import Call, require_plain
 from tapeless.replay.checkpoints import Checkpoints
 from tapeless.replay.fragmentation import HeapWatch
-from tapeless.replay.operators import Refusal
 from tapeless.replay.parking import Layout
+from tapeless.replay.randomness import RandomState, has_other_threads
 from tapeless.replay.step import Step, version_of
+from tapeless.replay.tiling import forget, judge
 from tapeless.strategies import Recompute
+from tapeless.trees import tensors_in
 
 
 class Watched(Recompute):
@@ -52,26 +52,24 @@ class Recorder:
     def run(self, step: Step, state: Sequence[Tensor], *, remaining: int) -> Any:
         """``remaining`` counts this step and those expected after it."""
         require_plain(step.name, state)
-        tiling, refusal = self._tiling_for(step, state)
+        tiling, refusal = judge(step, state, self._memory.tiles)
         is_linked = all(map(self.is_latest, state))
         if self._tape is None or self._tape.is_full() or not is_linked:
             self._heap_watch = self._heap_watch or HeapWatch(state[0])
             self._tape, sources = Checkpoints(self._memory.slots, remaining, self._heap_watch), []
         else:
             sources = [self._outputs.index(_Contents.of(each)) for each in state]
-        random_state = RandomState([state[0].device]) if tiling and has_values(state[0]) else None
+        is_checked = tiling and has_values(state[0]) and not has_other_threads()
+        random_state = RandomState([state[0].device]) if is_checked else None
         watch = self._memory.watch if isinstance(self._memory, Watched) else None
-        try:
-            output = self._tape.record(Call(step.name, tiling, watch), step, state, sources)
-            if random_state is not None and random_state.has_advanced():
-                raise Refusal("drew random numbers")
-        except Refusal as late:
-            independence.forget(step.module)
+        output = self._tape.record(Call(step.name, tiling, watch), step, state, sources)
+        if random_state is not None and random_state.has_advanced():
+            forget(step.module)
             raise ReplayError(
-                f"{step.name} {late} in tiles, which changes its results, though it did not when "
-                "it was tried. Pass tiles=1."
-            ) from None
-        tensors = tensors_of(output)
+                f"{step.name} drew random numbers in tiles, which changes its results, though it "
+                "did not when it was tried. Pass tiles=1."
+            )
+        tensors = tensors_in(output)
         self._outputs = list(map(_Contents.of, tensors))
         # Frozen layers at the bottom need no slot and no replay.
         if not any(each.requires_grad for each in tensors) and not self._tape.is_wanted():
@@ -80,14 +78,6 @@ class Recorder:
             report, self._on_refusal = self._on_refusal, None
             report(f"{step.name} {refusal}")
         return output
-
-    def _tiling_for(self, step: Step, state: Sequence[Tensor]) -> tuple[Tiling | None, str | None]:
-        if self._memory.tiles == 1 or (batch := tiles.batch_size(state)) < 2:
-            return None, None
-        verdict = independence.judge(step, state)
-        if verdict.shared is None:
-            return None, verdict.refusal
-        return Tiling(tiles.sizes_for(batch, self._memory.tiles), verdict.shared), None
 
 
 class _Contents(NamedTuple):

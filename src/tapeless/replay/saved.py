@@ -8,125 +8,124 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch._C import _autograd
 
+from tapeless import trees
 from tapeless.eager import never_compiled_hook
 from tapeless.errors import ReplayError
-from tapeless.ops import stream
-from tapeless.replay.step import Step
+from tapeless.undoing import Undos
 
-next_node_number = torch._C._autograd._get_sequence_nr
+next_node_number = _autograd._get_sequence_nr
+
+# Keeping a scalar is cheaper than verifying it, and attention's seed is arbitrary without dropout.
+_KEPT_BYTES = 64
 
 
 class Handle:
-    """What autograd holds in place of a saved tensor."""
+    """What autograd holds in place of a saved tensor. One that is kept has no ``rebuild``."""
 
-    __slots__ = ("__weakref__", "capture", "tensor", "version")
+    __slots__ = ("__weakref__", "name", "rebuild", "tensor", "version", "what")
 
-    def __init__(self, capture: "Capture", tensor: Tensor) -> None:
-        self.capture = capture
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name = name
         self.tensor: Tensor | None = tensor
         self.version = tensor._version
+        self.rebuild: Callable[[], None] | None = None
+        self.what: Callable[[], str] | None = None
 
 
 References = list[weakref.ref[Handle] | None]
 
 
-class Fingerprint(NamedTuple):
-    """The saved tensors' sizes, and a hash of a sample of each activation among them.
-
-    The output's digest cannot see a difference that ends in a zero-initialised layer.
-    """
-
-    sizes: list[int]
-    sampled: list[int]
-    digest: stream.Digest
+class HookCall(NamedTuple):
+    hook: Any
+    handles: range
+    results: list[Tensor]
 
 
 class Capture:
-    """One run of a step. Its handles hold their tensors until ``release``, which must be called.
+    """One run of a step. Its handles hold their tensors until the ``undos`` of ``start`` run."""
 
-    After that, unpacking a handle calls ``rebuild``, which is to fill it again.
-    """
+    __slots__ = ("_outer_hooks", "handles", "hook_calls", "name")
 
-    __slots__ = ("_handles", "_nodes", "_tensors", "name", "rebuild")
-
-    def __init__(self, name: str, rebuild: Callable[[], None] | None) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.rebuild = rebuild
-        self._handles: list[Handle] = []
-        self._tensors: list[Tensor] = []
-        self._nodes: list[int] = []
+        self.handles: list[Handle] = []
+        self.hook_calls: list[HookCall] = []
 
-    def run(self, step: Step, state: Sequence[Tensor]) -> Any:
-        with saved_tensors_hooks(self._pack, _unpack):
-            return step(*state)
+    def start(self, undos: Undos) -> None:
+        self._outer_hooks = _autograd._top_saved_tensors_default_hooks(True)
+        undos += [self._release, self.stop]
+        _autograd._push_saved_tensors_default_hooks(self._pack, _unpack)
 
-    def fingerprint(self, device: torch.device, backend: str) -> Fingerprint:
-        sampled = [
-            index
-            for index, tensor in enumerate(self._tensors)
-            if (tensor.requires_grad or self._is_operand(index))
-            and not isinstance(tensor._base, nn.Parameter)
-            and stream.can_sample(tensor, device)
-        ]
-        digest = stream.digest_samples([self._tensors[index] for index in sampled], backend)
-        return Fingerprint(self._sizes(), sampled, digest)
+    def stop(self) -> None:
+        # An interrupt may have left the step's own hooks on top of these.
+        while _autograd._top_saved_tensors_default_hooks(True) not in (self._outer_hooks, None):
+            _autograd._pop_saved_tensors_default_hooks()
 
-    def digest_like(
-        self, first: Fingerprint, device: torch.device, backend: str
-    ) -> stream.Digest | None:
-        """Of the same samples; None if these tensors do not have them."""
-        if self._sizes() != first.sizes:
-            return None
-        tensors = [self._tensors[index] for index in first.sampled]
-        readable = all(stream.can_sample(tensor, device) for tensor in tensors)
-        return stream.digest_samples(tensors, backend) if readable else None
+    def count(self) -> int:
+        return len(self.handles)
 
-    def _sizes(self) -> list[int]:
-        return list(map(Tensor.numel, self._tensors))
+    def attribute(self, first: int, hook: Any, result: object) -> None:
+        """The handles from ``first`` on were made by one call of a user's hook."""
+        handles = range(first, len(self.handles))
+        self.hook_calls.append(HookCall(hook, handles, trees.tensors_in(result)))
 
-    def _is_operand(self, index: int) -> bool:
-        """Whether a tensor outside the graph was saved alone, or just before a weight.
+    def split(self) -> tuple[list[Handle], list[Handle]]:
+        """The handles of the step itself, and those of the hooks that only observed."""
+        calls = (each for each in self.hook_calls if each.hook.keeps_saves())
+        if not (observed := {index for each in calls for index in each.handles}):
+            return self.handles.copy(), []
+        own = [each for index, each in enumerate(self.handles) if index not in observed]
+        return own, [self.handles[index] for index in sorted(observed)]
 
-        That is how a product with a weight saves its other factor. The rest may be a kernel's
-        workspaces, whose contents are arbitrary.
-        """
-        nodes = self._nodes
-        if index and nodes[index - 1] == nodes[index]:
-            return False
-        alone = index + 1 == len(nodes) or nodes[index + 1] != nodes[index]
-        return alone or isinstance(self._tensors[index + 1], nn.Parameter)
+    def spare(self, kept: Sequence[Handle]) -> None:
+        """These go on holding their tensors, as autograd would."""
+        for handle in kept:
+            # A result would hold its own node, which holds it. A leaf must follow its `.data`.
+            if handle.tensor is not None and not handle.tensor.is_leaf:
+                handle.tensor = handle.tensor.detach()
+        spared = set(kept)
+        self.handles = [each for each in self.handles if each not in spared]
 
-    def references(self, pin: Callable[[Tensor], bool]) -> References:
-        """The handles that a replay must fill. Those whose tensor is ``pin``ned keep it."""
-        references: References = list(map(weakref.ref, self._handles))
-        for index in reversed(range(len(references))):
-            if pin(self._tensors[index]):
-                references[index] = None
-                del self._handles[index]
-        return references
-
-    def hand_over(self, references: References) -> None:
-        """Give this run's tensors to those of an earlier run's handles that are still wanted."""
-        for reference, fresh in zip(references, self._handles, strict=True):
-            if reference and (handle := reference()):
-                handle.tensor, handle.version = fresh.tensor, fresh.version
-
-    def release(self) -> None:
-        for handle in self._handles:
+    def _release(self) -> None:
+        for handle in self.handles:
             handle.tensor = None
-        self._handles.clear()
-        self._tensors.clear()
-        self._nodes.clear()
+        self.handles, self.hook_calls = [], []
 
     @never_compiled_hook
     def _pack(self, tensor: Tensor) -> Handle:
-        handle = Handle(self, tensor)
-        self._handles.append(handle)
-        self._tensors.append(tensor)
-        self._nodes.append(next_node_number())
+        self.handles.append(handle := Handle(self.name, tensor))
         return handle
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same number for all views of one storage."""
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, ValueError):  # Sparse tensors, and lazy layers' placeholders.
+        return id(tensor)
+
+
+def is_free_to_keep(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+        return True
+    if tensor.requires_grad or tensor.numel() > _KEPT_BYTES or tensor.layout != torch.strided:
+        return False
+    return type(tensor) is Tensor and tensor.untyped_storage().nbytes() <= _KEPT_BYTES
+
+
+def hand_over(references: References, handles: Sequence[Handle]) -> None:
+    """Give a replay's tensors to those of the first run's handles that are still wanted."""
+    for reference, fresh in zip(references, handles, strict=True):
+        if reference and (handle := reference()):
+            handle.tensor, handle.version = fresh.tensor, fresh.version
+
+
+def empty(references: References) -> None:
+    for reference in references:
+        if reference and (handle := reference()):
+            handle.tensor = None
 
 
 def rebuild_on_arrival(
@@ -143,6 +142,11 @@ def rebuild_on_arrival(
         output.grad_fn.register_prehook(hook)
 
 
+def refuse_gradient(leaf: Tensor, name: str) -> None:
+    """For an input of a replay: a gradient that ends in it would be lost."""
+    leaf.register_hook(functools.partial(_raise_escaped, name))
+
+
 @never_compiled_hook
 def _call_if_alive(
     method: Callable[[], Any], args: Sequence[int], gradients: Sequence[Tensor | None]
@@ -152,28 +156,35 @@ def _call_if_alive(
     return None
 
 
-def empty(references: References) -> None:
-    for reference in references:
-        if reference and (handle := reference()):
-            handle.tensor = None
+def _raise_escaped(name: str, _gradient: object = None) -> Tensor:
+    raise ReplayError(
+        f"Backward reached a tensor that {name} left in a global or a closure while it was being "
+        "replayed. Have it use an attribute, an argument or a forward hook; or clear that "
+        "variable before each forward."
+    )
 
 
 @never_compiled_hook
 def _unpack(handle: Handle) -> Tensor:
-    name, rebuild = handle.capture.name, handle.capture.rebuild
     # A loop, since another device's thread may move the tape on between filling and reading.
-    while (tensor := handle.tensor) is None and rebuild is not None:
-        rebuild()
+    while (tensor := handle.tensor) is None and handle.rebuild is not None:
+        handle.rebuild()
     if tensor is None:
-        raise ReplayError(
-            f"Backward reached a tensor that {name} made while it was being replayed. A branch "
-            "runs again during backward, so a list that it appends to must be cleared before each "
-            "forward; or assign the tensor to an attribute of the branch."
-        )
+        return _raise_escaped(handle.name)
     # Autograd skips its own check of this for tensors that went through hooks.
     if tensor._version != handle.version:
+        if handle.what is not None:
+            raise changed_in_place(handle.name, handle.what())
         raise ReplayError(
-            f"A tensor of shape {tuple(tensor.shape)} that {name} needs for its gradient was "
-            "modified by an in-place operation. Make that operation out of place."
+            f"A tensor of shape {tuple(tensor.shape)} that {handle.name} needs for its gradient "
+            "was modified by an in-place operation. Make that operation out of place."
         )
     return tensor
+
+
+def changed_in_place(name: str, what: str) -> ReplayError:
+    return ReplayError(
+        f"{name} cannot get its gradient: its {what} was changed in place between forward and "
+        "backward. Call backward before the change, such as the optimizer's step, or change a "
+        "clone."
+    )

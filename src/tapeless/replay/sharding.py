@@ -6,16 +6,18 @@ forward would use those stale copies in place of the optimizer's update.
 """
 
 import sys
+from collections.abc import Iterable
 
 from torch import nn
 
-from tapeless.replay.ambient import Undo
+from tapeless.undoing import Undos
 
 
-def note_sharding(root: nn.Module) -> Undo:
-    """The result reshards the units in ``root`` that have been gathered since this call."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    units = [each for each in root.modules() if fsdp and isinstance(each, fsdp.FSDPModule)]
+def reshard_afterwards(undos: Undos, modules: Iterable[object]) -> None:
+    """Those of FSDP2's units among ``modules`` that are gathered from now on."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    units = [each for each in modules if isinstance(each, fsdp.FSDPModule)]
     weights = [list(unit.parameters()) for unit in units]
 
     def undo() -> None:
@@ -23,7 +25,7 @@ def note_sharding(root: nn.Module) -> Undo:
             if any(now is not then for now, then in zip(unit.parameters(), before, strict=True)):
                 unit.reshard()
 
-    return undo
+    undos.append(undo)
 
 
 def gather(module: nn.Module) -> None:

@@ -12,23 +12,28 @@ from tapeless.errors import ReplayError
 
 @dataclass
 class Step:
-    """``function(state, kwargs)``, for a state that is a tuple of tensors."""
+    """``function(root, state, kwargs)``, for a state that is a tuple of tensors."""
 
     name: str
     """What errors call this step."""
     module: nn.Module
-    """Whose mode, buffers and weights a replay depends on."""
+    """Whose attributes a replay depends on."""
     owner: nn.Module | None
     """The outermost module that ``function`` calls; None if it goes straight to a ``forward``."""
-    function: Callable[[Any, Mapping[str, Any]], Any]
+    function: Callable[[Any, Any, Mapping[str, Any]], Any]
+    """It must not hold the module or the arguments; see ``moment``."""
     kwargs: Mapping[str, Any]
+
+    @property
+    def root(self) -> nn.Module:
+        return self.module if self.owner is None else self.owner
 
     def with_arguments(self, kwargs: Mapping[str, Any]) -> Self:
         return type(self)(self.name, self.module, self.owner, self.function, kwargs)
 
     def __call__(self, *state: Tensor) -> Any:
         versions = list(map(version_of, state))
-        output = self.function(state, self.kwargs)
+        output = self.function(self.root, state, self.kwargs)
         if list(map(version_of, state)) != versions:
             raise self._wrote_input("a replay needs that input")
         return output
@@ -41,12 +46,12 @@ class Step:
 
 
 class Branch(Step):
-    """``function(x, kwargs)`` on one half of a reversible sequence's state."""
+    """``function(root, x, kwargs)`` on one half of a reversible sequence's state."""
 
     def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """The term that this step adds to the other half."""
         version = version_of(x)
-        term: Tensor = self.function(x, self.kwargs)
+        term: Tensor = self.function(self.root, x, self.kwargs)
         if version_of(x) != version:
             raise self._wrote_input("that input is the stream itself")
         self._validate(term, x)

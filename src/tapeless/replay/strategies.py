@@ -4,12 +4,14 @@ Pickled models name ``Invert`` and ``Store`` as members of this module, so both 
 """
 
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.errors import ReplayError
@@ -20,6 +22,7 @@ from tapeless.replay.half import Half
 from tapeless.replay.recorder import Recorder
 from tapeless.replay.step import Branch, Step
 from tapeless.replay.tape import Tape
+from tapeless.replay.tiling import is_on_trial
 from tapeless.strategies import Invert, Recompute, Store, Strategy
 
 
@@ -48,7 +51,18 @@ def recomputes(memory: Strategy) -> bool:
 @never_compiled
 def _can_record() -> bool:
     _refuse_transforms("Recompute()")
-    return not torch.is_inference_mode_enabled()
+    return not (torch.is_inference_mode_enabled() or is_on_trial() or _has_dual_numbers())
+
+
+def _has_dual_numbers() -> bool:
+    """Autograd keeps a saved tensor's tangent whatever hooks do, and a replay would have none."""
+    if forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+        return False
+    warnings.warn(
+        "Inside forward_ad.dual_level(), layers store their activations and are not replayed.",
+        stacklevel=1,
+    )
+    return True
 
 
 def couple(memory: Strategy, steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
@@ -97,23 +111,25 @@ def _recompute(
 ) -> list[Tensor]:
     recorder, state = Recorder(memory), [each.clone() for each in halves]
     for index, branch in enumerate(steps):
-        function = functools.partial(_add_and_swap, branch.with_arguments({}))
+        function = functools.partial(_add_and_swap, branch.name, branch.function)
         step = Step(branch.name, branch.module, branch.owner, function, branch.kwargs)
         state = recorder.run(step, state, remaining=len(steps) - index)
     return state
 
 
 def _add_and_swap(
-    branch: Branch, state: Sequence[Tensor], kwargs: Mapping[str, Any]
+    name: str, function: Any, root: nn.Module, state: Sequence[Tensor], kwargs: Mapping[str, Any]
 ) -> list[Tensor]:
     target, source = state
-    return [source, target + branch.with_arguments(kwargs)(source)]
+    return [source, target + Branch(name, root, root, function, kwargs)(source)]
 
 
 @never_compiled
 def _invert(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
     _refuse_transforms("Invert()")
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+    if is_on_trial():
+        return _store(steps, halves)
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or _has_dual_numbers():
         return couple_without_tape(steps, halves)
     backend, state = _start(halves)
     Tape(backend, HeapWatch(state[0].tensor)).record(steps, state)

@@ -20,12 +20,12 @@ from tapeless import holdings
 from tapeless.eager import never_compiled
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
-from tapeless.replay.ambient import Settings
 from tapeless.replay.anchoring import Anchoring, counting_pool
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
-from tapeless.replay.record import OTHER_OUTPUT, Record
+from tapeless.replay.record import Record
 from tapeless.replay.saved import next_node_number, rebuild_on_arrival
+from tapeless.replay.settings import Settings
 from tapeless.replay.step import Branch
 from tapeless.replay.verification import Verifier
 
@@ -52,22 +52,25 @@ class Tape:
     def record(self, steps: Sequence[Branch], halves: Sequence[half.Half]) -> None:
         settings = Settings.for_steps(halves[0].tensor.device)
         self._anchoring = Anchoring(self._backend, steps, [each.stream for each in halves])
-        with settings.applied():
-            for index, step in enumerate(steps):
-                source, target = halves[1 - index % 2], halves[index % 2]
-                term = self._run(index, step, source.tensor, settings)
-                addition = target.add(term, self._backend, self._anchoring.pool)
-                del term
-                self._additions.append(addition)
-                self._receipts += holdings.declare(addition.tensors())
-                self._cursor, self._streams = index + 1, [each.stream for each in halves]
-                self._heap_watch.after_step()
+        settings.run(self._record_steps, steps, halves, settings)
         self._anchoring.learn([each.anchors for each in self._additions], self._streams)
         self._parked, self._streams = Parked([*itertools.chain(*self._streams)]), []
 
+    def _record_steps(
+        self, steps: Sequence[Branch], halves: Sequence[half.Half], settings: Settings
+    ) -> None:
+        for index, step in enumerate(steps):
+            source, target = halves[1 - index % 2], halves[index % 2]
+            term = self._run(index, step, source.tensor, settings)
+            addition = target.add(term, self._backend, self._anchoring.pool)
+            del term
+            self._additions.append(addition)
+            self._receipts += holdings.declare(addition.tensors())
+            self._cursor, self._streams = index + 1, [each.stream for each in halves]
+            self._heap_watch.after_step()
+
     def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
-        record = Record(step, settings, self._backend, self._verifier)
-        first_node = next_node_number()
+        record, first_node = Record(step, settings, self._verifier), next_node_number()
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
         rebuild_on_arrival(term, first_node, self._arrive, index)
@@ -122,17 +125,11 @@ class Tape:
     def _cross(self, index: int, *, upward: bool, fill: bool) -> None:
         """Move the cursor over one step. If that fails, the tape stays as it was."""
         record, addition, target = self._records[index], self._additions[index], index % 2
-
-        def move(term: Tensor) -> Stream:
-            if upward:
-                pool = counting_pool(self._backend, self._streams[target].residual, 1)
-                moved, repeated = half.add(self._streams[target], term, self._backend, pool)
-                digest = repeated.digest
-            else:
-                moved, digest = half.subtract(self._streams[target], term, addition, self._backend)
-            record.require_equal(digest, addition.digest, OTHER_OUTPUT)
-            return moved
-
-        moved = record.replay((self._streams[1 - target].value,), move, fill=fill)
+        (term,) = record.replay((self._streams[1 - target].value,), fill=fill)
+        if upward:
+            pool = counting_pool(self._backend, self._streams[target].residual, 1)
+            moved, _ = half.add(self._streams[target], term, self._backend, pool)
+        else:
+            moved = half.subtract(self._streams[target], term, addition, self._backend)
         self._cursor, self._streams[target] = index + upward, moved
         self._heap_watch.after_step()

@@ -1,4 +1,4 @@
-"""Comparing a replay's digests with the first call's, without waiting for a device each time."""
+"""Giving the verdict on a tape's replays, without waiting for a device each time."""
 
 import functools
 import sys
@@ -8,10 +8,15 @@ from torch import Tensor
 
 from tapeless import dry_run
 from tapeless.errors import ReplayError
-from tapeless.ops.stream import Digest
+from tapeless.ops import fingerprint
 from tapeless.replay import saved
+from tapeless.replay.diagnosis import Comparison
 
 _NO_BACKWARD = -1
+_RUN_AGAIN = (
+    " First run the step again: this replay left out the hooks that seemed only to observe, or "
+    "the rewinding of a generator that seemed unused, and the next will not."
+)
 
 # The latest backward pass in which NaN took the place of a gradient. Its results cannot be taken
 # for right ones, so it need not raise, and a loss scaler can skip it.
@@ -19,30 +24,34 @@ _spoilt_backward: int | None = None
 
 
 class Verifier:
-    """For one tape. Digests that are on a device are read together, when backward ends."""
+    """For one tape. Fingerprints that are on a device are read together, when backward ends."""
 
     def __init__(self) -> None:
         self.has_lost_states = False
         self.handles: saved.References | None = None
         """Those filled last. None once they have been emptied for being wrong."""
-        self._pending: list[tuple[Tensor, Tensor, str, str]] = []
-        self._failure: tuple[str, str] | None = None
+        self._pending: list[Comparison] = []
+        self._failure: str | None = None
         self._watched_backward = _NO_BACKWARD
 
-    def require_equal(self, found: Digest, expected: Digest, name: str, symptom: str) -> None:
+    def require_same(self, comparison: Comparison) -> None:
         if self.has_lost_states or dry_run.state.is_active:
             return
-        if isinstance(found, Tensor) and isinstance(expected, Tensor):
-            self._pending.append((found, expected, name, symptom))
-        elif (int(found) - int(expected)) & 0xFFFFFFFF:
-            raise self.failure(name, symptom)
+        tables = comparison.first.table, comparison.second.table
+        if any(isinstance(each, Tensor) for each in tables):
+            # The replay's graph will be gone by the time of the verdict.
+            known = comparison.circumstances()
+            comparison.circumstances = lambda: known
+            self._pending.append(comparison)
+        elif (error := comparison.mismatch(fingerprint.read(tables))) is not None:
+            raise self.failure(error)
 
-    def failure(self, name: str, symptom: str) -> ReplayError:
+    def failure(self, error: ReplayError) -> ReplayError:
         """An earlier mismatch, not yet read, comes first: it gave this step a wrong input."""
         self._read()
-        return (
-            _overflow() if self.has_lost_states else _mismatch(*(self._failure or (name, symptom)))
-        )
+        if self.has_lost_states:
+            return _overflow()
+        return error if self._failure is None else ReplayError(self._failure)
 
     def spoils_gradient(self) -> bool:
         """If so, the caller must put NaN in the place of a step's gradient."""
@@ -73,30 +82,27 @@ class Verifier:
         saved.empty(self.handles or [])
         self.handles = None
         if backward == _NO_BACKWARD or backward != _spoilt_backward:
-            raise _overflow() if self._failure is None else _mismatch(*self._failure)
+            raise _overflow() if self._failure is None else ReplayError(self._failure)
 
     def _read(self) -> None:
         pending, self._pending = self._pending, []
         if not pending or self._failure is not None:
             return
-        device = pending[0][0].device
-        digests = torch.stack([each.to(device) for entry in pending for each in entry[:2]])
-        pairs = zip(pending, digests.view(-1, 2).tolist(), strict=True)
-        self._failure = next((entry[2:] for entry, pair in pairs if pair[0] != pair[1]), None)
+        tables = fingerprint.read(
+            [run.table for each in pending for run in (each.first, each.second)]
+        )
+        for index, comparison in enumerate(pending):
+            if (error := comparison.mismatch(tables[2 * index : 2 * index + 2])) is not None:
+                self._failure = str(error)
+                if (mend := comparison.circumstances().mend) is not None:
+                    mend()
+                    self._failure += _RUN_AGAIN
+                return
 
 
 def _drops_callbacks() -> bool:
     compiler = sys.modules.get("torch._dynamo.compiled_autograd")
     return compiler is not None and compiler.in_compiled_autograd_region
-
-
-def _mismatch(name: str, symptom: str) -> ReplayError:
-    return ReplayError(
-        f"{name} {symptom} when replayed for backward, so its gradient would be wrong. Look inside "
-        "it for a private random generator, a cache, a counter, a lazy or scripted module's first "
-        "calls, a nondeterministic kernel (see torch.use_deterministic_algorithms), or a hook, "
-        "flag or tensor changed since forward; or pass memory=Store()."
-    )
 
 
 def _overflow() -> ReplayError:

@@ -13,11 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tapeless.errors import CommandError
+from tapeless.errors import CommandError, is_out_of_memory
 from tapeless.files import write_atomically
 from tapeless.training.corpus import Corpus
 from tapeless.training.settings import Settings
-from tapeless.training.shortage import is_out_of_memory
 from tapeless.training.text import read_texts
 from tapeless.training.trainer import Trainer
 

@@ -1,35 +1,14 @@
 """Running out of memory, as a message for the user."""
 
-import errno
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-from tapeless.errors import CommandError
-
-# Only some of torch's allocators raise a class of their own. The others have these words.
-_REFUSALS = re.compile(
-    "DefaultCPUAllocator|bad.alloc|Cannot allocate memory|out of memory|_ALLOC_FAILED"
-)
+from tapeless.errors import CommandError, is_out_of_memory
 
 
 class Shortage(CommandError):
     """A command has run out of memory."""
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also if that is the cause of ``error``, as of a replay that failed."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
-        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (type(error) is RuntimeError and _REFUSALS.search(str(error)) is not None)
-        or is_out_of_memory(error.__cause__)
-    )
 
 
 @contextmanager

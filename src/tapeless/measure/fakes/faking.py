@@ -14,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tapeless import dry_run
 from tapeless.errors import TapelessError
-from tapeless.measure.containers import keeping_random_state
 from tapeless.measure.fakes.detours import taking_detours
 from tapeless.measure.fakes.functions import Substitution
 from tapeless.measure.fakes.leaks import settle
@@ -23,6 +22,9 @@ from tapeless.measure.fakes.snapshots import Snapshots
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.patches import replaced, watched
 from tapeless.measure.reach import reach
+from tapeless.preserving import preserve_random_state
+from tapeless.snapshot import State
+from tapeless.undoing import Undos
 from tapeless.wrappers import distributed_types
 
 
@@ -55,7 +57,10 @@ def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
         stack.callback(snapshots.restore)
         # An enclosing autocast would otherwise keep casts of the twins.
         stack.callback(torch.clear_autocast_cache)
-        stack.enter_context(keeping_random_state(values, {*accelerators, twins.device}))
+        undos: Undos = [State(each).restore for each in values if State.is_generator(each)]
+        preserve_random_state(undos, {*accelerators, twins.device})
+        for undo in undos:
+            stack.callback(undo)
         # It logs each error with its traceback before raising it.
         logger = logging.getLogger("torch._subclasses.fake_tensor")
         stack.enter_context(replaced(logger, "disabled", True))

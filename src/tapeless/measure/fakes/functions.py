@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tapeless import dry_run
+from tapeless import dry_run, trees
 from tapeless.errors import TapelessError
 from tapeless.measure.backward import Backward
 from tapeless.measure.fakes.operators import FakeLog
-from tapeless.measure.fakes.twins import Twins, mapped
+from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.fakes.unknown import Unknown, ValueNeeded
 from tapeless.measure.patches import replaced, wrapping_functions
 
@@ -29,7 +29,7 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = mapped(self._twins.of, (args, kwargs or {}))
+        args, kwargs = trees.map_tensors((args, kwargs or {}), self._twins.of)
         name = getattr(func, "__name__", "")
         if name in ("data_ptr", "numpy", "__array__") and self._twins.is_stand_in(args[0]):
             # Our own kernels are idle. Any other would write through the null pointer.
@@ -86,7 +86,7 @@ class Substitution(TorchFunctionMode):
             yield
 
     def _swapped(self, value: Any) -> Any:
-        return mapped(self._twins.of, value) if dry_run.state.is_active else value
+        return trees.map_tensors(value, self._twins.of) if dry_run.state.is_active else value
 
     def _refuse_real_leaves(self, call: Backward) -> None:
         if any(self._twins.of(leaf) is not leaf for leaf in call.leaves()):

@@ -15,13 +15,12 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from tapeless import dry_run
+from tapeless import dry_run, trees
 from tapeless.errors import TapelessError
 from tapeless.measure.events import Allocated, Event, Node, Note, Released, Storage
 from tapeless.measure.fakes import kernels
-from tapeless.measure.fakes.twins import Twins, is_foreign_subclass, mapped, may_be_known
+from tapeless.measure.fakes.twins import Twins, is_foreign_subclass, may_be_known
 from tapeless.measure.fakes.unknown import ValueNeeded
 from tapeless.measure.storages import dense_parts, storage_of, storages_of
 
@@ -87,7 +86,7 @@ class FakeLog(TorchDispatchMode):
             if func is aten.lift_fresh.default:
                 return self._lift(args[0])
             # Code in C++, such as TorchScript, hands over the user's own tensors.
-            args, kwargs = mapped(self._twins.of, (args, kwargs))
+            args, kwargs = trees.map_tensors((args, kwargs), self._twins.of)
             inputs = _tensors((args, kwargs))
             result = self._run(func, args, kwargs, inputs)
             kernels.enlarge(func, args, result)
@@ -123,9 +122,9 @@ class FakeLog(TorchDispatchMode):
                 stacklevel=1,
             )
         if func._schema.is_mutable:
-            mapped(twins.spoil, _written(func, args, kwargs))
+            trees.map_tensors(_written(func, args, kwargs), twins.spoil)
         try:
-            result = self._fake(func, *mapped(twins.as_fake, (args, kwargs)))
+            result = self._fake(func, *trees.map_tensors((args, kwargs), twins.as_fake))
             if func.overloadpacket in _FILLS:
                 twins.remember(result, functools.partial(func, *args, **kwargs))
             is_mask = func is aten._to_copy.default and may_be_known(result)
@@ -141,7 +140,7 @@ class FakeLog(TorchDispatchMode):
         except Exception as error:
             error.add_note(f"{func} ran on fake tensors. If real ones work, use tapeless.profile.")
             raise
-        return mapped(twins.adopt, func(*args, **kwargs))
+        return trees.map_tensors(func(*args, **kwargs), twins.adopt)
 
     def _fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if func.name() == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:
@@ -150,7 +149,7 @@ class FakeLog(TorchDispatchMode):
             return self._cast(self._fake(func, (*narrow, *args[2:]), kwargs), args[0].dtype)
         has_shape = any(type(each) is list and each and type(each[0]) is int for each in args)
         if has_shape and not (func.is_view or func._schema.is_mutable):
-            args = mapped(self._twins.without_value, args)
+            args = trees.map_tensors(args, self._twins.without_value)
         return self._twins.mode.dispatch(func, (), tuple(args), kwargs)
 
     def _cast(self, fake: Tensor, dtype: torch.dtype) -> Any:
@@ -216,7 +215,7 @@ def _without_fake_kernel(operator: str) -> TapelessError:
 def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return [each for each in trees.leaves(value) if isinstance(each, Tensor)]
 
 
 def _written(func: OpOverload, args: Any, kwargs: Any) -> list[Any]:

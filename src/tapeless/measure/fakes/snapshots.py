@@ -4,20 +4,20 @@ Modules, optimizers, schedulers and scalers are put back whole. Any other variab
 put back only where it holds a stand-in: rewinding a data loader's counters would break it.
 """
 
-import contextlib
 import functools
 import itertools
-import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tapeless.measure import containers
+from tapeless import trees
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.fakes.unknown import Unknown
-from tapeless.measure.reach import TORCH_STATE, Globals, is_a_librarys, reach
+from tapeless.measure.reach import TORCH_STATE, reach
+from tapeless.trees import Contents, Kind
 
 _ABSENT = object()
 _SEARCHED_OBJECTS = 1000
@@ -47,55 +47,54 @@ class Snapshots:
         self._later.clear()
 
     def _take(self, reached: Iterable[tuple[Any, bool]]) -> list[Callable[[], None]]:
-        undos: dict[tuple[int, bool], Callable[[], None]] = {}
+        undos: list[Callable[[], None]] = []
         for value, is_torch in reached:
-            kind = type(value)
-            if kind is Globals:
-                value, kind = value.variables, dict
-            if (key := (id(value), is_torch)) in undos:
-                continue
-            if issubclass(kind, TORCH_STATE):
-                self._covered[value] = True
-            elif issubclass(kind, containers.MUTABLE):
-                undo = containers.restore if is_torch else self._clean
-                undos[key] = functools.partial(undo, value, containers.contents_of(value))
-            elif issubclass(kind, type) and not is_a_librarys(value):
-                undos[key] = functools.partial(self._clean_class, value, dict(vars(value)))
-            elif kind is types.CellType:
-                undos[key] = functools.partial(self._clean_cell, value, _cell_contents(value))
-        return list(undos.values())
+            if issubclass(type(value), type):
+                if not trees.is_a_librarys(value):
+                    undos.append(functools.partial(self._clean_class, value, dict(vars(value))))
+            elif (kind := trees.kind_of(type(value), machinery=True)) is not None:
+                find: Callable[[], Any] = functools.partial(_itself, value)
+                if issubclass(type(value), TORCH_STATE):
+                    self._covered[value], find = True, weakref.ref(value)
+                undos.append(functools.partial(self._undo, find, kind, kind.read(value), is_torch))
+        return undos
 
-    def _clean(self, container: Any, contents: list[Any]) -> None:
-        if not containers.has_changed(container, contents):
-            return
-        if not isinstance(container, dict):
-            earlier = set(map(id, contents))
-            if any(id(item) not in earlier and self._is_spoiled(item) for item in container):
-                containers.restore(container, contents)
-            return
-        before = containers.as_dict(contents)
-        for key, value in list(container.items()):
+    def _undo(self, find: Callable[[], Any], kind: Kind, before: Contents, is_whole: bool) -> None:
+        if (value := find()) is not None and not (now := kind.read(value)).equals(before):
+            wanted = before if is_whole else self._cleaned(now, before, kind)
+            if not wanted.equals(now):
+                kind.write(value, wanted)
+
+    def _cleaned(self, now: Contents, before: Contents, kind: Kind) -> Contents:
+        attributes = self._cleaned_table(now.attributes(), before.attributes())
+        keys, items = now.keys, now.items()
+        if issubclass(kind.base, dict):
+            tables = (dict(zip(each.keys, each.items(), strict=True)) for each in (now, before))
+            table = self._cleaned_table(*tables)
+            keys, items = list(table), list(table.values())
+        else:
+            earlier = set(map(id, before.items()))
+            if any(id(item) not in earlier and self._is_spoiled(item) for item in items):
+                items = before.items()
+        return Contents([*items, *attributes.values()], keys, list(attributes))
+
+    def _cleaned_table(self, now: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
+        cleaned = {}
+        for key, value in now.items():
             if value is before.get(key, _ABSENT) or not self._is_spoiled(value):
-                continue
-            if key in before:
-                container[key] = before[key]
-            else:
-                del container[key]
+                cleaned[key] = value
+            elif key in before:
+                cleaned[key] = before[key]
+        return cleaned
 
     def _clean_class(self, kind: type, before: dict[str, Any]) -> None:
-        for name, value in list(vars(kind).items()):
-            if value is not before.get(name, _ABSENT) and self._is_spoiled(value):
+        now = dict(vars(kind))
+        cleaned = self._cleaned_table(now, before)
+        for name, value in now.items():
+            if name not in cleaned:
                 delattr(kind, name)
-                if name in before:
-                    setattr(kind, name, before[name])
-
-    def _clean_cell(self, cell: types.CellType, before: object) -> None:
-        now = _cell_contents(cell)
-        if now is not before and self._is_spoiled(now):
-            if before is _ABSENT:
-                del cell.cell_contents
-            else:
-                cell.cell_contents = before
+            elif cleaned[name] is not value:
+                setattr(kind, name, cleaned[name])
 
     def _is_spoiled(self, value: object) -> bool:
         return holds_stand_in(value, self._twins)
@@ -108,7 +107,5 @@ def holds_stand_in(value: object, twins: Twins) -> bool:
     )
 
 
-def _cell_contents(cell: types.CellType) -> object:
-    with contextlib.suppress(ValueError):
-        return cell.cell_contents
-    return _ABSENT
+def _itself(value: object) -> object:
+    return value

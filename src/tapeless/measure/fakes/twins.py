@@ -8,7 +8,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -32,17 +31,6 @@ def may_be_known(tensor: Tensor) -> bool:
 def is_foreign_subclass(kind: type[Tensor]) -> bool:
     """Whether it runs operators in its own way, as a ``DTensor`` does."""
     return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """``tree_map_only`` for the few containers that an operator's arguments come in."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([mapped(function, item) for item in value])
-    if type(value) is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
-    return value
 
 
 class Twins:

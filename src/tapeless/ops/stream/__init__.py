@@ -1,29 +1,15 @@
 """Addition that can be undone bit for bit. Private to the replay engine; it has no gradient."""
 
-from tapeless.ops.stream.op import (
-    add,
-    backend_for,
-    can_sample,
-    digest,
-    digest_samples,
-    has_kernels,
-    has_values,
-    start,
-    subtract,
-)
+from tapeless.ops.stream.op import add, backend_for, has_kernels, has_values, start, subtract
 from tapeless.ops.stream.pool import Pool
-from tapeless.ops.stream.state import Anchors, Digest, Stream
+from tapeless.ops.stream.state import Anchors, Stream
 
 __all__ = [
     "Anchors",
-    "Digest",
     "Pool",
     "Stream",
     "add",
     "backend_for",
-    "can_sample",
-    "digest",
-    "digest_samples",
     "has_kernels",
     "has_values",
     "start",

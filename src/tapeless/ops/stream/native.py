@@ -1,8 +1,6 @@
 """The stream operator in C++, with the reference's signatures and results."""
 
-import array
 import ctypes
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +8,6 @@ from torch import Tensor
 from tapeless.backends import library
 from tapeless.backends.library import DTYPE_CODES
 from tapeless.errors import BackendError
-from tapeless.ops.stream.reference import sample_stride
 
 _ADD, _SUBTRACT = range(2)
 
@@ -29,42 +26,21 @@ class _Call(ctypes.Structure):
         ("residual", ctypes.c_void_p),
         ("new_value", ctypes.c_void_p),
         ("new_residual", ctypes.c_void_p),
-        ("digest", ctypes.c_uint32),
         ("any_lossy", ctypes.c_uint32),
     )
 
 
-def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
+def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     new_value, new_residual, call = _run(_ADD, value, residual, term)
     lossy = None
     if call.any_lossy:
         lossy = new_residual.isnan().nonzero().squeeze(1)
         new_residual.index_fill_(0, lossy, 0.0)
-    return new_value, new_residual, lossy, call.digest
+    return new_value, new_residual, lossy
 
 
-def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, int]:
-    old_value, old_residual, call = _run(_SUBTRACT, value, residual, term)
-    return old_value, old_residual, call.digest
-
-
-def digest_samples(tensors: Sequence[Tensor]) -> int:
-    return _digest(tensors, sample_stride)
-
-
-def digest_whole(tensor: Tensor) -> int:
-    return _digest([tensor], lambda _: 1)
-
-
-def _digest(tensors: Sequence[Tensor], stride_for: Callable[[int], int]) -> int:
-    fields = array.array("q")  # A `SampledArray` of csrc/kernels.h for each tensor.
-    for tensor in tensors:
-        size = tensor.numel()
-        fields.extend((tensor.data_ptr(), size, stride_for(size), DTYPE_CODES[tensor.dtype]))
-    loaded = library.require()
-    address = ctypes.c_void_p(fields.buffer_info()[0])
-    signed: int = loaded.functions.tapeless_digest_samples(loaded.level, address, len(tensors))
-    return signed & 0xFFFFFFFF
+def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+    return _run(_SUBTRACT, value, residual, term)[:2]
 
 
 def _run(mode: int, value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, _Call]:

@@ -1,7 +1,5 @@
 """The stream operator on tensors of any shape, layout and float type. Arguments are not written."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -13,7 +11,7 @@ from tapeless.ops.memory import is_lazy
 from tapeless.ops.stream import reference
 from tapeless.ops.stream.pool import Pool
 from tapeless.ops.stream.reference import flatten
-from tapeless.ops.stream.state import Anchors, Digest, Stream
+from tapeless.ops.stream.state import Anchors, Stream
 from tapeless.ops.stream.trial import trial
 
 KERNELS = Kernels(__package__, trial, exact=True)
@@ -51,64 +49,32 @@ def start(value: Tensor) -> Stream:
 
 def add(
     stream: Stream, term: Tensor, backend: str, pool: Pool | None = None
-) -> tuple[Stream, Anchors | None, Digest]:
-    """Add ``term``, of the stream's shape and no wider a type. Also returns its digest.
+) -> tuple[Stream, Anchors | None]:
+    """Add ``term``, of the stream's shape and no wider a type.
 
     A ``pool``, which only Triton's kernel takes, gets the anchors in place of the caller.
     """
     if not has_kernels(stream.value):
-        return _placeholder(stream), None, 0
+        return _placeholder(stream), None
     kernels, term = KERNELS[backend], _align(term, stream.value)
     if pool is not None:
-        value, residual, digest = kernels.add_pooled(*stream, term, pool)
-        return Stream(value, residual), None, digest
-    value, residual, lossy, digest = kernels.add(*stream, term)
+        return Stream(*kernels.add_pooled(*stream, term, pool)), None
+    value, residual, lossy = kernels.add(*stream, term)
     if lossy is None:
-        return Stream(value, residual), None, digest
+        return Stream(value, residual), None
     anchors = Anchors(lossy, flatten(stream.value)[lossy], stream.residual[lossy])
-    return Stream(value, residual), anchors, digest
+    return Stream(value, residual), anchors
 
 
-def subtract(
-    stream: Stream, term: Tensor, anchors: Anchors | None, backend: str
-) -> tuple[Stream, Digest]:
-    """The stream before ``add``, bit for bit, if the digest is the one that ``add`` returned."""
+def subtract(stream: Stream, term: Tensor, anchors: Anchors | None, backend: str) -> Stream:
+    """The stream before ``add``, bit for bit, if the term is the one that was added."""
     if not has_kernels(stream.value):
-        return _placeholder(stream), 0
-    value, residual, digest = KERNELS[backend].subtract(*stream, _align(term, stream.value))
+        return _placeholder(stream)
+    value, residual = KERNELS[backend].subtract(*stream, _align(term, stream.value))
     if anchors is not None:
         flatten(value)[anchors.indices] = anchors.values
         residual[anchors.indices] = anchors.residuals
-    return Stream(value, residual), digest
-
-
-def can_sample(tensor: Tensor, device: torch.device) -> bool:
-    """Whether ``tensor`` is real, on ``device`` and dense, as ``channels_last`` ones are too."""
-    if not (_is_plain(tensor) and tensor.dtype in _REAL_TYPES and tensor.device == device):
-        return False
-    # FSDP frees the storage of weights that are still referred to.
-    stored = tensor.untyped_storage().nbytes()
-    dense = stored == tensor.nbytes and not tensor.storage_offset()
-    return (dense or (stored > 0 and tensor.is_contiguous())) and has_values(tensor)
-
-
-def digest_samples(tensors: Sequence[Tensor], backend: str) -> Digest:
-    """A hash of a few elements of each tensor. All must pass ``can_sample``."""
-    return KERNELS[backend].digest_samples(tensors) if tensors else 0
-
-
-def digest(tensor: Tensor, backend: str) -> Digest:
-    """A hash of every element of a strided tensor. It may depend on the strides."""
-    if not has_kernels(tensor):
-        return 0
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    if tensor.dtype not in _REAL_TYPES:
-        tensor = tensor.to(torch.float32)
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    found: Digest = KERNELS[backend].digest_whole(tensor.permute(by_stride).contiguous())
-    return found
+    return Stream(value, residual)
 
 
 def _placeholder(stream: Stream) -> Stream:

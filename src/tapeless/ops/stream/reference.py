@@ -16,19 +16,13 @@ No element depends on another, so an outlier or a NaN in one sample cannot touch
 ``value`` and ``term`` are dense and laid out alike. Residuals and indices follow ``flatten``.
 """
 
-import math
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from tapeless import dry_run
 
 GUARD_DIGITS = 9
-SAMPLES_PER_TENSOR = 64
 
-_BLOCKS = 16
-_SMALLEST_BLOCK = 2**15
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPONENT_MASKS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
 
@@ -43,13 +37,8 @@ def flatten(dense: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def sample_stride(size: int) -> int:
-    # An odd stride does not stay in one column of the usual power-of-two widths.
-    return size // SAMPLES_PER_TENSOR | 1
-
-
-def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    """Return the new value and residual, the lossy elements' indices, and the term's digest."""
+def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the new value and residual, and the lossy elements' indices."""
     flat, term = flatten(value), flatten(term).to(residual.dtype)
     new_flat, new_residual = _shift(flat, residual, _trim(term, flat))
     back_flat, back_residual = _unshift(new_flat, new_residual, term)
@@ -63,11 +52,11 @@ def add(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, 
         settled = ~flat.isfinite() & (_bits(plain) == _bits(flat))
         indices = (~exact & ~settled).nonzero().squeeze(1)
         lossy = indices if len(indices) else None
-    return _unflatten(new_flat, value), new_residual, lossy, digest(term)
+    return _unflatten(new_flat, value), new_residual, lossy
 
 
-def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor, int]:
-    """Undo ``add`` for all but its lossy elements, and return the term's digest too."""
+def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+    """Undo ``add`` for all but its lossy elements."""
     flat, term = flatten(value), flatten(term).to(residual.dtype)
     old_flat, old_residual = _unshift(flat, residual, term)
     # A sum is the cheapest way to rule out non-finite values.
@@ -75,44 +64,7 @@ def subtract(value: Tensor, residual: Tensor, term: Tensor) -> tuple[Tensor, Ten
         finite = flat.isfinite()
         old_flat = torch.where(finite, old_flat, flat)
         old_residual = torch.where(finite, old_residual, residual)
-    return _unflatten(old_flat, value), old_residual, digest(term)
-
-
-def digest_samples(tensors: Sequence[Tensor]) -> int:
-    """A 32-bit hash of evenly spaced elements of each dense real tensor."""
-    combined = 0
-    for tensor in tensors:
-        sample = flatten(tensor)[:: sample_stride(tensor.numel())]
-        combined = (combined * 31 + digest(sample.contiguous())) & 0xFFFFFFFF
-    return combined
-
-
-def digest_whole(tensor: Tensor) -> int:
-    """``digest`` of a dense real tensor, in blocks, whose temporaries stay below its size."""
-    flat = flatten(tensor)
-    size = max(len(flat) // _BLOCKS, _SMALLEST_BLOCK)
-    words = compute_dtype(flat.dtype).itemsize // 4
-    sums = [_mixed_sum(block, index * size * words) for index, block in enumerate(flat.split(size))]
-    return _read(torch.stack(sums).sum(dtype=torch.int32))
-
-
-def digest(term: Tensor) -> int:
-    """A 32-bit hash of a flat tensor's values and their positions. All NaNs count as equal."""
-    return _read(_mixed_sum(term, 0))
-
-
-def _mixed_sum(term: Tensor, first_word: int) -> Tensor:
-    term = term.to(compute_dtype(term.dtype))
-    words = term.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
-    mixed = torch.arange(first_word, first_word + len(words), device=words.device).to(torch.int32)
-    mixed.mul_(0x61C88647).add_(words)
-    for multiplier in (0x2C1B3C6D, 0x297A2D39):
-        _fold_upper_half(mixed).mul_(multiplier)
-    return _fold_upper_half(mixed).sum(dtype=torch.int32)
-
-
-def _read(total: Tensor) -> int:
-    return 0 if dry_run.state.is_active else int(total) & 0xFFFFFFFF
+    return _unflatten(old_flat, value), old_residual
 
 
 def _equal(left: Tensor, right: Tensor) -> bool:
@@ -123,10 +75,6 @@ def _unflatten(flat: Tensor, like: Tensor) -> Tensor:
     if like.is_complex():
         flat = torch.view_as_complex(flat.view(-1, 2))
     return flat.as_strided(like.shape, like.stride()).detach()
-
-
-def _fold_upper_half(words: Tensor) -> Tensor:
-    return words.bitwise_xor_((words >> 16).bitwise_and_(0xFFFF))
 
 
 def _bits(x: Tensor) -> Tensor:

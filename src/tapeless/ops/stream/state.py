@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-Digest = int | Tensor
-"""A 32-bit hash. Triton's stays on its device, as an int32 scalar."""
-
 
 class Stream(NamedTuple):
     value: Tensor

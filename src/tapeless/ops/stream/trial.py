@@ -22,10 +22,6 @@ def trial(
     term[2:6] = term.new_tensor([info.max, info.tiny / 2, math.nan, -0.0])
     term = term.to(term_type)
     residual = torch.zeros_like(value, dtype=compute_dtype(dtype))
-    *once, lossy, digest = kernels.add(value, residual, term)
-    *twice, _, _ = kernels.add(*once, value)
-    *undone, repeated = kernels.subtract(*twice, value)
-    *first, _ = kernels.subtract(*once, term)
-    digests = [digest, repeated, kernels.digest_whole(term), kernels.digest_samples(twice)]
-    unsigned = torch.tensor([int(each) & 0xFFFFFFFF for each in digests], device="cpu")
-    return [*once, *twice, *undone, *first, lossy, unsigned]
+    *once, lossy = kernels.add(value, residual, term)
+    *twice, _ = kernels.add(*once, value)
+    return [*once, *twice, *kernels.subtract(*twice, value), *kernels.subtract(*once, term), lossy]

@@ -11,7 +11,6 @@ from tapeless.ops.stream import reference
 from tapeless.ops.triton_tools import load, narrow, store, widen
 
 _GUARD_DIGITS = tl.constexpr(reference.GUARD_DIGITS)
-_SAMPLES = tl.constexpr(reference.SAMPLES_PER_TENSOR)
 
 
 @triton.jit(do_not_specialize=["capacity", "slot"])
@@ -21,7 +20,6 @@ def add(
     term: tl.tensor,
     new_value: tl.tensor,
     new_residual: tl.tensor,
-    digest: tl.tensor,
     entries: tl.tensor,
     tallies: tl.tensor,
     size: tl.int64,
@@ -39,7 +37,6 @@ def add(
     plain = widen(narrow(x + t, dtype))
     store(new_value + index, tl.where(is_exact, new_x, plain), mask)
     tl.store(new_residual + index, tl.where(is_exact, new_rest, 0.0), mask)
-    tl.atomic_add(digest, _mixed_sum(t, index, mask), sem="relaxed")
 
     is_settled = (x != x) | (~_is_finite(x) & (plain == x))
     is_lossy = mask & ~is_exact & ~is_settled
@@ -64,7 +61,6 @@ def subtract(
     term: tl.tensor,
     old_value: tl.tensor,
     old_residual: tl.tensor,
-    digest: tl.tensor,
     size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -74,32 +70,6 @@ def subtract(
     is_finite = _is_finite(x)
     store(old_value + index, tl.where(is_finite, old_x, x), mask)
     tl.store(old_residual + index, tl.where(is_finite, old_rest, rest), mask)
-    tl.atomic_add(digest, _mixed_sum(t, index, mask), sem="relaxed")
-
-
-@triton.jit
-def digest_whole(digest: tl.tensor, tensor: tl.tensor, size: tl.int64, BLOCK: tl.constexpr) -> None:
-    index, mask = _block(size, BLOCK)
-    tl.atomic_add(digest, _mixed_sum(load(tensor + index, mask), index, mask), sem="relaxed")
-
-
-@triton.jit
-def digest_samples(digest: tl.tensor, tensors: tl.tuple, sizes: tl.tuple) -> None:
-    """Goes on from what ``digest`` holds. ``sizes`` are ``unspecialised``."""
-    combined = tl.load(digest)
-    position = tl.arange(0, 2 * _SAMPLES).to(tl.int64)
-    for each in tl.static_range(len(tensors)):
-        size = sizes[each].to(tl.int64) // 2 - 1
-        index = position * ((size // _SAMPLES) | 1)
-        sample = load(tensors[each] + index, index < size)
-        combined = combined * 31 + _mixed_sum(sample, position, index < size)
-    tl.debug_barrier()
-    tl.store(digest, combined)
-
-
-def unspecialised(size: int) -> int:
-    """Triton would compile again for each size in a tuple that is 1 or a multiple of 16."""
-    return 2 * size + 3
 
 
 @triton.jit
@@ -156,24 +126,3 @@ def _unshift(
 ) -> tl.tuple:
     earlier_value = widen(narrow((value - term) + residual, dtype))
     return _shift(value, residual, _trim(term, earlier_value, dtype, True), dtype)
-
-
-@triton.jit
-def _mixed_sum(x: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    position = position.to(tl.int32)
-    if x.dtype == tl.float64:
-        bits = tl.where(x == x, _bits(x), 0x7FF8 << 48)
-        mixed = _mixed(bits.to(tl.int32), 2 * position)
-        mixed += _mixed((bits >> 32).to(tl.int32), 2 * position + 1)
-    else:
-        mixed = _mixed(tl.where(x == x, _bits(x), 0x7FC0 << 16), position)
-    # The interpreter refuses a sum that overflows.
-    return tl.sum(tl.where(mask, mixed, 0).to(tl.int64)).to(tl.int32)
-
-
-@triton.jit
-def _mixed(word: tl.tensor, position: tl.tensor) -> tl.tensor:
-    mixed = position * 0x61C88647 + word
-    mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x2C1B3C6D
-    mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x297A2D39
-    return mixed ^ ((mixed >> 16) & 0xFFFF)

@@ -1,0 +1,6 @@
+"""A few numbers that tell whether two tensors differ by more than rounding. It has no gradient."""
+
+from tapeless.ops.fingerprint.comparing import Fingerprint, rounding_of
+from tapeless.ops.fingerprint.op import Table, dense_parts, fingerprints, read
+
+__all__ = ["Fingerprint", "Table", "dense_parts", "fingerprints", "read", "rounding_of"]

@@ -1,0 +1,62 @@
+"""What two fingerprints say of their tensors."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tapeless.ops.fingerprint.reference import BUCKETS, HASH, LARGEST, RECIPROCAL
+
+# How far two orders of summation may move a tensor, relative to its size. In bfloat16 that is what
+# a sum of some hundred terms does, and under half of what dropping one element in 500 does.
+_ROUNDING = {
+    torch.float64: 2.0**-36,
+    torch.float32: 2.0**-14,
+    torch.float16: 2.0**-7,
+    torch.bfloat16: 0.02,
+}
+# Rounding spreads over the buckets. A few wrong elements stand out in theirs.
+_ELEMENT_MARGIN, _BUCKET_MARGIN = 4, 16
+# One flip in a mask moves a sum by over half of the mask's value.
+_MASK_SLACK = 0.01
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The largest relative difference that rounding in this type excuses."""
+    return _ROUNDING.get(dtype.to_real(), 0.0)
+
+
+class Fingerprint:
+    def __init__(self, row: NDArray[np.float64], size: int) -> None:
+        self._sums, self._size = row[:BUCKETS], size
+        self._largest, self._hash = float(row[LARGEST]), int(row[HASH]) % 2**32
+        self.is_mask = size > BUCKETS and self._largest * float(row[RECIPROCAL]) < 1 + 1e-12
+        """Whether all of its elements that are not zero have one magnitude."""
+
+    def typical(self) -> float:
+        """About the root of its elements' mean square."""
+        return math.hypot(*self._sums) / math.sqrt(self._size or 1)
+
+    def distance(self, other: "Fingerprint") -> float:
+        """About the norm of the difference, relative to its own."""
+        difference, norm = math.hypot(*(other._sums - self._sums)), math.hypot(*self._sums)
+        return difference / norm if norm else math.inf if difference else 0.0
+
+    def allows(self, other: "Fingerprint", rounding: float = 0.0, floor: float = 0.0) -> bool:
+        """``rounding`` is relative. ``floor`` is an error that every element may have besides."""
+        if self._hash != other._hash:
+            return False
+        largest = max(self._largest, other._largest)
+        if self.is_mask and other.is_mask and min(self._largest, other._largest) > floor:
+            pattern = np.abs(other._sums / other._largest - self._sums / self._largest).max()
+            slack = _MASK_SLACK if self._largest != other._largest else _MASK_SLACK**3
+            if pattern > slack:
+                return False
+        # Sums in float64 may have been taken in another order.
+        rounding = max(rounding, 1e-14)
+        differences = np.abs(other._sums - self._sums)
+        in_all = (rounding * self.typical() + floor) * math.sqrt(self._size)
+        in_one = _ELEMENT_MARGIN * (rounding * largest + floor)
+        in_one += _BUCKET_MARGIN * float(np.median(differences))
+        return math.hypot(*differences) <= in_all and bool(differences.max() <= in_one)

@@ -1,0 +1,143 @@
+"""Fingerprints of tensors of any dtype and layout."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tapeless import dry_run
+from tapeless.backends import selection
+from tapeless.ops.fingerprint.reference import BUCKETS, WIDTH, Operand, as_numbers
+from tapeless.ops.fingerprint.trial import trial
+from tapeless.ops.kernels import Kernels
+
+KERNELS = Kernels(__package__, trial)
+
+Table = NDArray[np.float64] | Tensor
+"""A row for each tensor. Triton's stays on its device."""
+
+_PLAIN = (Tensor, nn.Parameter)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor] | None:
+    """Plain, real, strided tensors that hold its values. None if it cannot be read."""
+    kind: Any = type(tensor)
+    if kind not in _PLAIN and not dry_run.state.is_active:
+        return _parts_of_subclass(tensor)
+    if tensor.layout != torch.strided:
+        if (names := _SPARSE_PARTS.get(tensor.layout)) is None:
+            return None
+        return _parts_of_all([getattr(tensor.detach(), name)() for name in names])
+    if tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor():
+        return None
+    # FSDP frees the storage of weights that are still referred to.
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        return None
+    if tensor.is_complex():
+        return [torch.view_as_real(tensor.detach().resolve_conj().resolve_neg())]
+    return [tensor.detach().resolve_neg() if tensor.is_neg() else tensor]
+
+
+def fingerprints(parts: Sequence[Tensor], strides: Sequence[tuple[int, ...]]) -> Table:
+    """Of ``dense_parts``, each read in the order that its memory would have with those strides."""
+    operands = list(map(_operand, parts, strides))
+    devices = dict.fromkeys(each.device for each in parts)
+    if len(devices) == 1:
+        return _on_one_device(operands, *devices)
+    rows = [_on_one_device([each], each.tensor.device) for each in operands]
+    on_devices = [each for each in rows if isinstance(each, Tensor)]
+    if not on_devices:
+        return np.concatenate([np.zeros((0, WIDTH)), *rows])
+    home = on_devices[0].device
+    return torch.cat([torch.as_tensor(each, device=home) for each in rows])
+
+
+def read(tables: Sequence[Table]) -> list[NDArray[np.float64]]:
+    """On the host. This waits once, for all that are on a device."""
+    waiting = [each for each in tables if isinstance(each, Tensor)]
+    found = iter(list[NDArray[np.float64]]())
+    if waiting:
+        joined = np.array(torch.cat([each.to(waiting[0].device) for each in waiting]).tolist())
+        found = iter(np.split(joined, np.cumsum([len(each) for each in waiting])))
+    return [next(found) if isinstance(each, Tensor) else each for each in tables]
+
+
+def _on_one_device(operands: list[Operand], device: torch.device) -> Table:
+    requested = selection.requested()
+    # A step on a GPU may save a number on the CPU.
+    if requested is not None and selection.obstacle(requested, device) is not None:
+        requested = None
+    backend = selection.resolve(requested, device)
+    if backend == "triton":
+        dtypes = {as_numbers(each.tensor).dtype for each in operands}
+        if any(KERNELS.choose(requested, device, dtype) != backend for dtype in dtypes):
+            backend = "reference"
+    table: Table = KERNELS[backend].fingerprints(operands)
+    return table
+
+
+def _parts_of_subclass(tensor: Any) -> list[Tensor] | None:
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        with torch._C.DisableTorchFunctionSubclass():
+            return dense_parts(tensor.detach().as_subclass(Tensor))
+    if hasattr(tensor, "trigger_wait"):  # A collective's result.
+        return dense_parts(tensor.trigger_wait())
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return _parts_of_all([each for each in inner if isinstance(each, Tensor)])
+
+
+def _parts_of_all(tensors: list[Tensor]) -> list[Tensor] | None:
+    found: list[Tensor] = []
+    for tensor in tensors:
+        if (parts := dense_parts(tensor)) is None:
+            return None
+        found += parts
+    return found
+
+
+class _Reading(NamedTuple):
+    order: tuple[int, ...]
+    size: int
+    runs: tuple[int, int] | None
+    """The run and the step, if a kernel can read the memory as it stands."""
+
+
+def _operand(tensor: Tensor, strides: tuple[int, ...]) -> Operand:
+    order, size, runs = _reading(tensor.shape, strides)
+    if runs is not None and tensor.stride() == strides:
+        return Operand(tensor, size, *runs)
+    # An expanded dimension is read once.
+    once = tensor.detach()[tuple(slice(None if step else 1) for step in strides)]
+    return Operand(once.permute(order).contiguous(), size, size or 1, size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reading(shape: torch.Size, strides: tuple[int, ...]) -> _Reading:
+    order = tuple(sorted(range(len(shape)), key=strides.__getitem__, reverse=True))
+    if not shape.numel():
+        return _Reading(order, 0, (1, 1))
+    # Sizes and strides from the innermost dimension out, joined where they leave no gap.
+    spans = [(1, 1)]
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim]:
+            length, step = spans[-1]
+            if strides[dim] == length * step:
+                spans[-1] = length * shape[dim], step
+            else:
+                spans.append((shape[dim], strides[dim]))
+    run, size = spans[0][0], torch.Size(length for length, _ in spans).numel()
+    is_readable = len(spans) == 1 or (len(spans) == 2 and run % BUCKETS == 0)
+    return _Reading(order, size, (run, spans[-1][1]) if is_readable else None)

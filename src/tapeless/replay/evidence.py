@@ -1,0 +1,183 @@
+"""What one run of a step read, saved and returned, and whether another run's is the same."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tapeless import trees
+from tapeless.ops import fingerprint
+from tapeless.ops.fingerprint import Fingerprint, rounding_of
+from tapeless.ops.stream import has_kernels
+from tapeless.replay.saved import Handle
+
+# By node, results that a kernel saves for itself. They follow from inputs that are verified, but
+# are partly uninitialised, or are means that may be nothing but rounding.
+_BY_PRODUCTS = {
+    "CtcLossBackward0": ("result1",),
+    "CtcLossBackward1": ("result1",),
+    "CudnnBatchNormBackward0": ("result1", "result3"),
+    "CudnnRnnBackward0": ("result3", "result4"),
+    "EmbeddingBagBackward0": ("result1", "result2", "result3"),
+    "MiopenBatchNormBackward0": ("result1",),
+    "MiopenRnnBackward0": ("result3", "result4"),
+    "MkldnnRnnLayerBackward0": ("result3",),
+    "NativeBatchNormBackward0": ("result1",),
+    "NativeBatchNormLegitBackward0": ("result1",),
+    "NativeBatchNormLegitBackward1": ("result1",),
+    "NativeGroupNormBackward0": ("result1",),
+    "NativeLayerNormBackward0": ("result1",),
+    "RreluWithNoiseBackward0": ("noise",),
+}
+# What cancels to nothing keeps an error of a few of the last digits of the step's input or output.
+_FLOOR_IN_DIGITS = 8
+_RAW = "_raw_saved_"
+
+
+class Form(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+
+Forms = list[list[Form] | None]
+"""For each tensor, those of its dense parts. None for one that is left out."""
+
+
+class Evidence:
+    """Of ``tensors``. Given the ``first`` run's, it reads those that that has, in the same way."""
+
+    __slots__ = ("forms", "rows", "table")
+
+    def __init__(self, tensors: Sequence[Tensor | None], first: "Evidence | None" = None) -> None:
+        self.forms: Forms = []
+        self.rows: list[int] = []
+        """For each part in turn. One that is there twice is read once."""
+        parts: list[Tensor] = []
+        strides: list[tuple[int, ...]] = []
+        known: dict[tuple[Any, ...], int] = {}
+        for index, tensor in enumerate(tensors):
+            dense = () if tensor is None else _dense_parts(tensor) or ()
+            forms = [Form(each.shape, each.dtype, each.stride()) for each in dense]
+            self.forms.append(forms or None)
+            if not forms:
+                continue
+            model = first.forms[index] if first is not None else None
+            for part, form, wanted in zip(dense, forms, _like(forms, model), strict=True):
+                is_whole = form.strides == wanted and part.is_contiguous()
+                key = (part.data_ptr(), part.numel(), form.dtype) if is_whole else (len(parts),)
+                self.rows.append(row := known.setdefault(key, len(parts)))
+                if row == len(parts):
+                    parts.append(part)
+                    strides.append(wanted)
+        self.table = fingerprint.fingerprints(parts, strides)
+
+    def rows_by_tensor(self) -> list[list[int]]:
+        supply = iter(self.rows)
+        return [[next(supply) for _ in forms or ()] for forms in self.forms]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return not has_kernels(tensor) or fingerprint.dense_parts(tensor) is not None
+
+
+def differs_in_form(first: Evidence, second: Evidence, places: Iterable[int]) -> int | None:
+    """The first of the places with another shape or dtype."""
+    if first.forms == second.forms:
+        return None
+
+    def outline(forms: list[Form] | None) -> object:
+        return [each[:2] for each in forms or ()]
+
+    pairs = ((place, first.forms[place], second.forms[place]) for place in places)
+    return next((place for place, one, other in pairs if outline(one) != outline(other)), None)
+
+
+class Differences(NamedTuple):
+    places: list[int]
+    """Of the tensors that differ by more than rounding."""
+    drift: float
+    """How far the inputs are off, as a share of what rounding excuses."""
+
+
+def compare(
+    evidence: tuple[Evidence, Evidence],
+    tables: Sequence[NDArray[np.float64]],
+    inputs: range,
+    outputs: range,
+    computed_in: torch.dtype,
+) -> Differences:
+    """Of tensors that have the same forms. ``computed_in`` is what float32 work may be done in."""
+    (first, second), (expected, found) = evidence, tables
+    rows, prefix = first.rows[: len(second.rows)], expected[: len(found)]
+    if rows == second.rows and prefix.tobytes() == found.tobytes():
+        return Differences([], 0.0)
+    pairs = [
+        (place, form.dtype, Fingerprint(expected[row], size), Fingerprint(found[other], size))
+        for place, (forms, rows, others) in enumerate(
+            zip(first.forms, first.rows_by_tensor(), second.rows_by_tensor(), strict=True)
+        )
+        for form, row, other in zip(forms or (), rows, others, strict=False)
+        for size in [math.prod(n for n, step in zip(form.shape, form.strides) if step)]  # noqa: B905
+    ]
+    # A float32 tensor has no more digits than the half-precision one that it was made from.
+    dtypes = {dtype for _, dtype, each, _ in pairs if not each.is_mask} or {torch.float64}
+    dtypes |= {computed_in} if torch.float32 in dtypes else set()
+    rounding = max(map(rounding_of, dtypes)) or rounding_of(torch.float64)
+    digit = torch.finfo(torch.float64 if rounding < 1e-9 else torch.float32).eps
+    ends = [each for place, _, each, _ in pairs if place in inputs or place in outputs]
+    scale = max((each.typical() for each in ends if not each.is_mask), default=0.0)
+    floor = _FLOOR_IN_DIGITS * digit * scale
+    places = [place for place, _, then, now in pairs if not then.allows(now, rounding, floor)]
+    drifts = (then.distance(now) for place, _, then, now in pairs if place in inputs)
+    return Differences(places, max(drifts, default=0.0) / rounding)
+
+
+class Saver(NamedTuple):
+    node: str
+    field: str
+
+    def is_by_product(self) -> bool:
+        return self.field in _BY_PRODUCTS.get(self.node, ())
+
+
+def savers(roots: Iterable[Tensor], nodes: range) -> dict[Handle, Saver]:
+    """What saved each handle, among the ``nodes`` that lead to the roots."""
+    found: dict[Handle, Saver] = {}
+    pending: list[Any] = [each.grad_fn for each in roots]
+    seen = {None}
+    for node in pending:
+        if node in seen or node._sequence_nr() not in nodes:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        for field in _saved_fields(node.__class__):
+            try:
+                saves = trees.leaves(getattr(node, _RAW + field))
+            except RuntimeError:  # The step has taken a gradient of its own, and freed them.
+                continue
+            for packed in trees.leaves([each.data for each in saves if each is not None]):
+                if isinstance(packed, Handle):
+                    found[packed] = Saver(node.name(), field)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_fields(kind: Any) -> list[str]:
+    return [name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW)]
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor] | None:
+    return fingerprint.dense_parts(tensor) if has_kernels(tensor) else None
+
+
+def _like(forms: list[Form], model: list[Form] | None) -> list[tuple[int, ...]]:
+    """Another kernel may give the same values in another layout."""
+    if model is None or forms == model or [f.shape for f in forms] != [f.shape for f in model]:
+        return [each.strides for each in forms]
+    return [each.strides for each in model]

@@ -1,0 +1,91 @@
+"""Whether a step may be tiled, remembered for as long as nothing that it depends on changes."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tapeless import dry_run
+from tapeless.replay.hooks import unwrapped
+from tapeless.replay.step import Step
+from tapeless.replay.tiling.cutting import Tiling
+from tapeless.replay.tiling.refusal import Refusal
+from tapeless.replay.tiling.situation import Situation
+from tapeless.replay.tiling.trial import Trial
+from tapeless.wrappers import distributed_types
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Batches that are padded to their longest sample come in many shapes.
+_VERDICTS_PER_MODULE = 1024
+
+
+class Verdict(NamedTuple):
+    tiling: Tiling | None
+    """None if the step is to run whole."""
+    refusal: str | None = None
+
+
+@dataclass
+class _Known:
+    verdicts: dict[bytes, Verdict] = field(default_factory=dict)
+    logs: set[Hashable] = field(default_factory=set)
+    """Variables that the step itself changes, such as a count of its calls."""
+
+
+_known = WeakIdKeyDictionary()
+
+
+def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Verdict:
+    """Whether ``tiles`` pieces along ``axis`` give the step's results and gradients."""
+    if (tiling := Tiling.even(state, tiles, axis)) is None:
+        return Verdict(None)
+    modules = list(step.module.modules())
+    called = modules[1:] if step.owner is None else [step.owner, *modules]
+    if refusal := _obstacle(called):
+        return Verdict(None, refusal)
+    known: _Known = _known.setdefault(step.module, _Known())
+    situation = Situation(step, state, tiling, known.logs)
+    if (verdict := known.verdicts.get(situation.digest())) is not None:
+        return verdict
+    trial = Trial(step, state, tiling)
+    try:
+        shared = trial.run()
+        verdict = Verdict(None if shared is None else replace(tiling, shared=shared))
+    except Refusal as error:
+        verdict = Verdict(None, str(error))
+    # In a prediction, a step may fail for want of values that a real call has.
+    if not trial.has_read_values and not (verdict.refusal and dry_run.state.is_active):
+        if len(known.verdicts) >= _VERDICTS_PER_MODULE:
+            del known.verdicts[next(iter(known.verdicts))]
+        known.logs |= situation.changed_in(Situation(step, state, tiling, known.logs))
+        known.verdicts[Situation(step, state, tiling, known.logs).digest()] = verdict
+    return verdict
+
+
+def forget(module: nn.Module) -> None:
+    _known.pop(module, None)
+
+
+def _obstacle(called: list[nn.Module]) -> str | None:
+    wrappers = distributed_types()
+    for module in called:
+        if isinstance(module, wrappers):
+            return "talks to other processes in each call"
+        if any(each is not None and is_lazy(each) for each in module._parameters.values()):
+            return "is not initialised yet"
+    return "has a hook, which would see pieces of the batch" if _has_hooks(called) else None
+
+
+def _has_hooks(called: list[nn.Module]) -> bool:
+    tables = [getattr(module, name) for module in called for name in _HOOKS]
+    tables += [getattr(torch_module, f"_global{name}") for name in _HOOKS if called]
+    # Those of transformers stay installed, and idle unless their outputs are asked for.
+    return any(
+        not (getattr(unwrapped(hook), "__module__", None) or "").startswith("transformers.")
+        for table in tables
+        for hook in table.values()
+    )

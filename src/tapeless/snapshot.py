@@ -1,0 +1,209 @@
+"""The one snapshot: remembering what some objects hold, and putting it back in place.
+
+It covers modules, containers, plain objects, NumPy arrays and random generators. It lists the
+tensors that it meets and leaves their values to its user, who knows which are worth a copy.
+"""
+
+import io
+import queue
+import random
+import threading
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapeless import dry_run, trees
+from tapeless.trees import ATOMS, Contents, Kind
+
+# An object with one of these is in touch with other threads or a file, and cannot be rewound.
+_LIVE = frozenset(
+    {
+        type(threading.Lock()),
+        type(threading.RLock()),
+        threading.Thread,
+        threading.Condition,
+        threading.Event,
+        queue.Queue,
+        io.TextIOWrapper,
+    }
+)
+_LARGEST_ARRAY_BYTES = 4 * 2**20
+
+
+class Holder(NamedTuple):
+    value: Any
+    kind: Kind
+    contents: Contents
+    links: list[int]
+    """Where among the values there is more than a number, a string or the like."""
+
+
+class Place(NamedTuple):
+    """The attribute or argument that something is, or is inside."""
+
+    owner: Any
+    """None for an argument."""
+    name: Any
+    is_crowded: bool = False
+    """Whether it is one of very many items, as in a log."""
+
+    def plain_name(self) -> Any:
+        """Without that of the module's table that it is in."""
+        return self.name[1] if type(self.name) is tuple else self.name
+
+
+class Snapshot:
+    """Of all that ``roots`` hold. With ``code``, also of what their functions are bound to.
+
+    The keys of a dict among the roots are taken to be the names of arguments.
+    """
+
+    CROWD = 64
+
+    def __init__(self, roots: Iterable[Any] = (), *, code: bool = False) -> None:
+        self.holders: dict[int, Holder] = {}
+        self.tensors: dict[int, tuple[Tensor, Place]] = {}
+        self.states: dict[int, State] = {}
+        self.functions: list[Any] = []
+        self._code = code
+        self.include(roots)
+
+    def include(self, roots: Iterable[Any], shut: Sequence[int] = ()) -> None:
+        """Nothing is taken of the objects whose ``id`` is in ``shut``."""
+        holders, kind_of = self.holders, trees.kind_of
+        seen = {*shut, *holders, *self.tensors, *self.states}
+        pending: list[tuple[Any, Any, int]] = [(each, None, 0) for each in roots]
+        for value, place, objects in pending:
+            if (key := id(value)) in seen:
+                continue
+            seen.add(key)
+            if (kind := kind_of(type(value))) is None:
+                pending += self._leaf(value, place, objects)
+                continue
+            objects += kind.is_object
+            holder = _holder(value, kind)
+            if kind.is_object and (
+                objects > trees.MOST_NESTED_OBJECTS
+                or not _LIVE.isdisjoint(map(type, holder.contents.values))
+            ):
+                continue
+            holders[key] = holder
+            if holder.links:
+                values, keys, names = holder.contents
+                items = len(values) - len(names)
+                if items > self.CROWD:
+                    place = (place or Place(None, None))._replace(is_crowded=True)
+                for index in holder.links:
+                    if index >= items:
+                        own = Place(value, names[index - items])
+                    else:
+                        own = place or Place(None, keys[index] if kind.base is dict else index)
+                    pending.append((values[index], own, objects))
+
+    def take(self, value: object, kind: Kind) -> None:
+        """Of this object alone, in place of anything earlier."""
+        self.holders[id(value)] = _holder(value, kind)
+
+    def has_changed(self) -> bool:
+        holders = self.holders.values()
+        return not all(kind.read(value).equals(then) for value, kind, then, _ in holders) or any(
+            each.has_changed() for each in self.states.values()
+        )
+
+    def restore(self) -> None:
+        for value, kind, contents, _ in self.holders.values():
+            if not kind.read(value).equals(contents):
+                kind.write(value, contents)
+        for state in self.states.values():
+            state.restore()
+
+    def _leaf(self, value: Any, place: Place | None, objects: int) -> list[tuple[Any, Any, int]]:
+        if issubclass(type(value), Tensor):
+            self.tensors[id(value)] = value, place or Place(None, None)
+        elif callable(value):
+            self.functions.append(value)
+            is_librarys = type(value) is types.FunctionType and trees.is_a_librarys(value)
+            # Each step from a function to the next counts as an object, which bounds the walk.
+            if self._code and not is_librarys and objects < trees.MOST_NESTED_OBJECTS:
+                objects += type(value) is types.FunctionType
+                return [(each, place, objects) for each in trees.bound_to(value)]
+        elif State.covers(value):
+            self.states[id(value)] = State(value)
+        return []
+
+
+def _holder(value: Any, kind: Kind) -> Holder:
+    contents = kind.read(value)
+    if ATOMS.issuperset(map(type, contents.values)):
+        return Holder(value, kind, contents, [])
+    links = [
+        index
+        for index, each in enumerate(contents.values)
+        if type(each) not in ATOMS
+        and not (type(each) is tuple and ATOMS.issuperset(map(type, each)))
+    ]
+    return Holder(value, kind, contents, links)
+
+
+class State:
+    """That of a random generator or of an array."""
+
+    __slots__ = ("_state", "nbytes", "owner")
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._state = owner, _state_of(owner)
+        self.nbytes: int = owner.nbytes if type(owner) is np.ndarray else 0
+
+    @staticmethod
+    def covers(value: Any) -> bool:
+        if type(value) is np.ndarray:
+            is_numeric = value.flags.writeable and not value.dtype.hasobject
+            return bool(is_numeric and value.nbytes <= _LARGEST_ARRAY_BYTES)
+        return State.is_generator(value)
+
+    @staticmethod
+    def is_generator(value: Any) -> bool:
+        kind = type(value)
+        generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+        return issubclass(kind, generators) and kind is not random.SystemRandom
+
+    def has_changed(self) -> bool:
+        owner, state = self.owner, self._state
+        if isinstance(owner, torch.Generator):
+            return not (
+                dry_run.state.is_active or torch.equal(owner.get_state(), state.get_state())
+            )
+        if isinstance(owner, np.ndarray):
+            return bool(owner.tobytes() != state.tobytes())
+        pairs = zip(trees.leaves(_state_of(owner)), trees.leaves(state), strict=True)
+        return not all(a is b or a == b if type(a) in ATOMS else (a == b).all() for a, b in pairs)
+
+    def restore(self) -> None:
+        owner, state = self.owner, self._state
+        if isinstance(owner, torch.Generator):
+            owner.set_state(state.get_state())
+        elif isinstance(owner, np.ndarray):
+            if owner.shape == state.shape and self.has_changed():
+                owner[...] = state
+        elif isinstance(owner, np.random.Generator):
+            owner.bit_generator.state = state
+        elif isinstance(owner, np.random.RandomState):
+            owner.set_state(state)
+        else:
+            owner.setstate(state)
+
+
+def _state_of(owner: Any) -> Any:
+    if isinstance(owner, torch.Generator):
+        return owner.clone_state()
+    if isinstance(owner, np.ndarray):
+        return owner.copy()
+    if isinstance(owner, np.random.Generator):
+        return owner.bit_generator.state
+    if isinstance(owner, np.random.RandomState):
+        return owner.get_state(legacy=False)
+    return owner.getstate()

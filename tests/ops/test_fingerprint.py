@@ -1,0 +1,143 @@
+"""A fingerprint excuses rounding and nothing else, on every back end and instruction set."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tapeless
+from tapeless.ops import fingerprint
+from tapeless.ops.fingerprint import Fingerprint, rounding_of
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+OTHERS = [torch.bool, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn]
+
+
+def row_of(tensor, strides=None):
+    table = fingerprint.fingerprints([tensor], [strides or tensor.stride()])
+    return fingerprint.read([table])[0][0]
+
+
+def of(tensor):
+    return Fingerprint(row_of(tensor), tensor.numel())
+
+
+def excuses(tensor, other, dtype=None):
+    return of(tensor).allows(of(other), rounding_of(dtype or tensor.dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS + OTHERS)
+@pytest.mark.parametrize("size", [0, 1, 33, 2049, 70_001])
+def test_it_is_the_references(kernel, threads, dtype, size):
+    threads(2)
+    tensor = 40 * torch.randn(size)
+    if dtype in FLOATS:
+        tensor[5::997] = torch.tensor([math.nan, -math.inf, -3e38]).repeat(size)[
+            : len(tensor[5::997])
+        ]
+    found = row_of(tensor := tensor.to(dtype))
+    with tapeless.use_backend("reference"):
+        expected = row_of(tensor)
+    assert found[-1] % 2**32 == expected[-1] % 2**32
+    np.testing.assert_allclose(found[-3:-1], expected[-3:-1], rtol=1e-12)
+    limit = (1e-13 if dtype == torch.float64 else 1e-6) * np.linalg.norm(expected[:-3])
+    assert np.linalg.norm(found[:-3] - expected[:-3]) <= limit
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_it_measures_sizes_and_distances(kernel, dtype):
+    x, noise = (3 * torch.randn(2, 9000)).to(dtype)
+    assert of(x).typical() == pytest.approx(3, rel=0.4)
+    assert of(x).distance(of(x + noise / 8)) == pytest.approx(1 / 8, rel=0.5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_sum_in_another_order_is_excused(kernel, dtype):
+    terms = torch.randn(12, 5000, dtype=torch.float64).to(dtype)
+    forwards, backwards = sum(terms), sum(terms.flip(0))
+    assert not torch.equal(forwards, backwards)
+    assert excuses(forwards, backwards)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.slow_to_interpret
+def test_dropping_one_element_in_500_is_not(kernel, dtype):
+    for _ in range(10):
+        x = torch.randn(64, 500).to(dtype)
+        assert not excuses(x, x * (torch.rand(x.shape) > 1 / 500))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.bool, torch.int64])
+@pytest.mark.slow_to_interpret
+def test_one_element_of_a_mask_is_not(kernel, dtype):
+    mask = (torch.rand(100_000) < 0.5).to(dtype)
+    for index in (0, 54_321, -1):
+        changed = mask.clone()
+        changed[index] = mask[index] == 0
+        assert not excuses(mask, changed, torch.bfloat16)
+
+
+def test_a_mask_may_be_scaled_by_a_number_that_was_rounded(kernel):
+    mask = (torch.rand(5000) < 0.5).float()
+    assert excuses(mask * 0.3, mask * 0.3000001)
+    assert not excuses(mask * 0.3, mask * 0.301)
+
+
+def test_one_target_among_thousands_stands_out_even_in_half_precision(kernel):
+    targets = torch.randn(20_000)
+    changed = targets.clone()
+    changed[777] += 2
+    assert not excuses(targets, changed, torch.bfloat16)
+
+
+def test_integers_beyond_a_floats_digits_are_exact(kernel):
+    labels = torch.tensor([2**40, 2**24, 7])
+    for step in (torch.tensor([1, 0, 0]), torch.tensor([0, 1, 0]), torch.tensor([2**32, 0, 0])):
+        assert not excuses(labels, labels + step)
+
+
+def test_a_lowest_float_hides_nothing_and_non_finite_values_must_stay_in_place(kernel):
+    x = torch.randn(3000)
+    x[::3], x[1] = torch.finfo(x.dtype).min, math.nan
+    assert excuses(x, torch.where(x.isnan(), -x, x))
+    assert not excuses(x, x + 0.01)
+    assert not excuses(x, x.nan_to_num(math.inf))
+
+
+@pytest.mark.slow_to_interpret
+def test_rows_and_blocks_may_not_change_places(kernel):
+    x = torch.randn(8, 2048)
+    for other in (x.flip(0), x.roll(1, 0), x.roll(32, 1), -x):
+        assert not excuses(x, other)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.permute(2, 0, 1),
+        lambda x: x[..., 32:96],
+        lambda x: x[:, 1:, 3:50],
+        lambda x: x[..., ::2].transpose(0, 1),
+        lambda x: x[:1, :, :32].expand(4, -1, -1),
+    ],
+)
+def test_any_layout_is_read_as_the_first_was(kernel, view):
+    tensor = view(torch.randn(6, 7, 128))
+    np.testing.assert_allclose(row_of(tensor.contiguous(), tensor.stride()), row_of(tensor))
+    changed = tensor.contiguous()
+    changed[0, -1, -1] += 1
+    assert not np.allclose(row_of(changed, tensor.stride()), row_of(tensor))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_parts_of_complex_sparse_and_wrapped_tensors():
+    class Tagged(torch.Tensor):
+        pass
+
+    z, eye = torch.tensor([1 + 2j]), torch.eye(2)
+    assert fingerprint.dense_parts(z.conj())[0].tolist() == [[1, -2]]
+    for sparse in (eye.to_sparse(), eye.to_sparse_csr()):
+        assert fingerprint.dense_parts(sparse)[-1].tolist() == [1, 1]
+    assert type(fingerprint.dense_parts(eye.as_subclass(Tagged))[0]) is torch.Tensor
+    assert fingerprint.dense_parts(torch.nested.nested_tensor([eye])) is None
