@@ -84,6 +84,13 @@ def test_everything_is_left_as_found():
     assert not x.requires_grad
 
 
+def test_what_a_hook_has_collected_is_left_as_found():
+    chain, seen = tapeless.nn.Chain([mlp(), mlp()]).double(), ["earlier"]
+    chain[0][0].register_forward_hook(lambda _, __, y: seen.append(y))
+    assert tapeless.check(chain, torch.randn(2, WIDTH).double()).ok
+    assert seen == ["earlier"]
+
+
 def test_a_pending_backward_survives():
     model = nn.Sequential(nn.BatchNorm1d(2 * WIDTH), ReversibleSequence(pairs_of(stateful)))
     x = single()

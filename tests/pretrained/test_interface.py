@@ -142,6 +142,18 @@ def test_a_copy_is_slim_and_runs_its_own_weights(duplicate):
     assert plan_of(unslim(twin)) is None is not plan_of(model)
 
 
+def test_a_shallow_copy_runs_with_its_own_attributes():
+    model, inputs = slim(causal()), padded()
+    expected = model(**inputs).loss
+    twin = copy.copy(model)
+    twin.loss_function = lambda *args, **kwargs: 2 * transformers_loss(*args, **kwargs)
+    transformers_loss = model.loss_function
+    assert model(**inputs).loss == expected
+    del model
+    output = twin(**inputs)
+    assert (output.logits, output.loss) == (None, 2 * expected)
+
+
 @pytest.mark.parametrize("slim_first", [True, False])
 def test_under_accelerate_s_mixed_precision_wrapper(slim_first):
     accelerate = pytest.importorskip("accelerate")
