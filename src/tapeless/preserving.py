@@ -24,11 +24,12 @@ def preserve_random_state(undos: Undos, devices: Iterable[torch.device]) -> None
 
 
 class Preserved:
-    """``undos`` gets all that it takes to restore the snapshot and the values of ``tensors``."""
+    """``undos`` is to restore the snapshot, what its hooks collect and ``tensors``' values."""
 
     def __init__(self, undos: Undos, snapshot: Snapshot, tensors: Iterable[Tensor]) -> None:
         self._copies = {id(each): (each, each.detach().clone()) for each in tensors}
-        undos += [self._restore_tensors, snapshot.restore]
+        hooks = Snapshot((each for each, place in snapshot.functions if place.is_hook()), code=True)
+        undos += [self._restore_tensors, snapshot.restore, hooks.restore]
         preserve_random_state(undos, {each.device for each, _ in snapshot.tensors.values()})
 
     def is_unchanged(self, tensor: Tensor) -> bool:

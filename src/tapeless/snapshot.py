@@ -32,6 +32,7 @@ _LIVE = frozenset(
     }
 )
 _LARGEST_ARRAY_BYTES = 4 * 2**20
+_METHOD = trees.MethodKind()
 
 
 class Holder(NamedTuple):
@@ -55,6 +56,9 @@ class Place(NamedTuple):
         """Without that of the module's table that it is in."""
         return self.name[1] if type(self.name) is tuple else self.name
 
+    def is_hook(self) -> bool:
+        return type(self.name) is tuple and "hooks" in self.name[0]
+
 
 class Snapshot:
     """Of all that ``roots`` hold. With ``code``, also of what their functions are bound to.
@@ -68,7 +72,9 @@ class Snapshot:
         self.holders: dict[int, Holder] = {}
         self.tensors: dict[int, tuple[Tensor, Place]] = {}
         self.states: dict[int, State] = {}
-        self.functions: list[Any] = []
+        self.functions: list[tuple[Any, Place]] = []
+        self.large_arrays: list[tuple[Any, Place]] = []
+        """Their values are left to the user too."""
         self._code = code
         self.include(roots)
 
@@ -81,7 +87,14 @@ class Snapshot:
             if (key := id(value)) in seen:
                 continue
             seen.add(key)
-            if (kind := kind_of(type(value))) is None:
+            kind = kind_of(type(value))
+            if type(value) is types.MethodType and place and not place.is_hook():
+                holders[key] = _holder(value, _METHOD)
+                self.functions.append((value, place))
+                if self._code:
+                    pending += [(each, place, objects) for each in trees.bound_to(value)]
+                continue
+            if kind is None:
                 pending += self._leaf(value, place, objects)
                 continue
             objects += kind.is_object
@@ -125,14 +138,17 @@ class Snapshot:
         if issubclass(type(value), Tensor):
             self.tensors[id(value)] = value, place or Place(None, None)
         elif callable(value):
-            self.functions.append(value)
+            self.functions.append((value, place or Place(None, None)))
             is_librarys = type(value) is types.FunctionType and trees.is_a_librarys(value)
             # Each step from a function to the next counts as an object, which bounds the walk.
             if self._code and not is_librarys and objects < trees.MOST_NESTED_OBJECTS:
                 objects += type(value) is types.FunctionType
                 return [(each, place, objects) for each in trees.bound_to(value)]
         elif State.covers(value):
-            self.states[id(value)] = State(value)
+            if type(value) is np.ndarray and value.nbytes > _LARGEST_ARRAY_BYTES:
+                self.large_arrays.append((value, place or Place(None, None)))
+            else:
+                self.states[id(value)] = State(value)
         return []
 
 
@@ -161,8 +177,7 @@ class State:
     @staticmethod
     def covers(value: Any) -> bool:
         if type(value) is np.ndarray:
-            is_numeric = value.flags.writeable and not value.dtype.hasobject
-            return bool(is_numeric and value.nbytes <= _LARGEST_ARRAY_BYTES)
+            return bool(value.flags.writeable and not value.dtype.hasobject)
         return State.is_generator(value)
 
     @staticmethod

@@ -39,6 +39,7 @@ _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, collections.dequ
 _MODULE_TABLES: dict[str, Any] = {
     name: type(table) for name, table in vars(nn.Module()).items() if isinstance(table, dict | set)
 }
+_VALUES = {*ATOMS, types.MethodType}
 _ABSENT = object()
 
 
@@ -192,6 +193,19 @@ class ScriptedKind(ModuleKind):
                 setattr(value, name[1] if type(name) is tuple else name, item)
 
 
+class MethodKind(Kind):
+    """A bound method, as the pair that it is."""
+
+    def __init__(self) -> None:
+        self.cls, self.base, self.is_object = types.MethodType, tuple, False
+
+    def read(self, value: Any) -> Contents:
+        return Contents([value.__func__, value.__self__])
+
+    def make(self, contents: Contents) -> Any:
+        return types.MethodType(*contents.values)
+
+
 class Variables:
     """Those of a function's globals that it names, and the cells of its closure."""
 
@@ -237,7 +251,7 @@ def _kind_of(cls: Any, machinery: bool = False) -> Kind | None:
         return Kind(cls, base)
     if machinery or issubclass(cls, _PLAIN_DATA):
         return Kind(cls)
-    package = _package_of(cls)
+    package = package_of(cls)
     is_shut = package in _MACHINERY or package in sys.stdlib_module_names
     is_shut = is_shut and not hasattr(cls, "__dataclass_fields__")
     # Made in C, or with a finaliser, it is more than its attributes.
@@ -319,7 +333,13 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def is_a_librarys(definition: Any) -> bool:
     """Of a class, a function or a Python module."""
-    return _package_of(definition) in _LIBRARIES
+    return package_of(definition) in _LIBRARIES
+
+
+def is_installed(definition: Any) -> bool:
+    """Likewise: whether it is any third party's, and not the program's own."""
+    file = getattr(sys.modules.get(package_of(definition)), "__file__", None) or ""
+    return is_a_librarys(definition) or "site-packages" in file or "dist-packages" in file
 
 
 def _mapped(
@@ -344,13 +364,13 @@ def _mapped(
     return results[id(value)]
 
 
-def _package_of(definition: Any) -> str:
+def package_of(definition: Any) -> str:
     attribute = "__name__" if isinstance(definition, types.ModuleType) else "__module__"
     return str(getattr(definition, attribute, None) or "builtins").partition(".")[0]
 
 
 def _is_same(left: object, right: object) -> bool:
-    return left is right or (type(left) in ATOMS and type(left) is type(right) and left == right)
+    return left is right or (type(left) in _VALUES and type(left) is type(right) and left == right)
 
 
 def _dict_of(value: object) -> dict[str, Any]:

@@ -295,7 +295,7 @@ def test_the_steps_before_memory_ran_out_are_saved(monkeypatch, refused, precisi
     def exhausting_in_backward(run, *batch):
         if run.steps_done == 4:
             run.model.stack.blocks[0].f.register_forward_hook(
-                lambda *_: exhaust_cpu() if next(calls) else None
+                lambda _, __, y: exhaust_cpu() if next(calls) else y.clone()
             )
         return objective(run, *batch)
 

@@ -171,7 +171,7 @@ def test_one_wrong_element_on_the_way_to_a_layer_is_refused(backend):
     def drifting(linear, x):
         calls.append(1)
         y = linear(x)
-        y.data[1234, 5] += 0.01 * (len(calls) == 2)
+        y.data[1234, 5] += 0.01 * (len(calls) >= 2)
         return y
 
     with pytest.raises(ReplayError, match=r"layer 0 \(Lambda\) gave a different output"):

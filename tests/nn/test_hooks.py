@@ -1,6 +1,9 @@
 """Hooks inside a replayed layer collect and change what they do under plain autograd."""
 
 import collections
+import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from tapeless import ReplayError
+from tapeless.equilibrium import Anderson, Implicit, Unroll
+from tapeless.nn import Equilibrium
 
 from helpers import WIDTH, branches_of, loss_of, mlp, one_step, pairs_of, sample
 
@@ -188,6 +193,91 @@ def test_torch_s_own_ways_to_compute_a_weight(like_plain, change):
         (loss_of(model(x)) + loss_of(model(x))).backward()
 
     like_plain(pairs_of(), scenario)
+
+
+def test_a_hook_that_ends_forward_early(like_plain):
+    def scenario(model, x):
+        def stop(_module, _args, y):
+            raise LookupError(y)
+
+        branches_of(model)[3][2].register_forward_hook(stop)
+        with pytest.raises(LookupError) as stopped:
+            model(x)
+        loss_of(stopped.value.args[0]).backward()
+
+    like_plain(pairs_of(), scenario)
+
+
+def test_a_hook_that_copies_its_module(like_plain):
+    def scenario(model, x):
+        copies = []
+        inner(model)[1].register_forward_hook(lambda own, *_: copies.append(copy.deepcopy(own)))
+        one_step(model, x)
+        copies[0](x[:, :WIDTH])
+        return len(copies)
+
+    like_plain(pairs_of(), scenario)
+
+
+def test_a_lazy_layer_with_a_hook_of_its_own(like_plain):
+    def initialise(module, args):
+        module.weight.materialize((WIDTH, args[0].shape[1]))
+        nn.init.normal_(module.weight, std=0.1)
+        vars(module).pop("handle").remove()
+
+    def scenario(model, x):
+        for linear in inner(model):
+            linear.weight = nn.UninitializedParameter(dtype=x.dtype)
+            linear.handle = linear.register_forward_pre_hook(initialise)
+        return one_step(model, x), one_step(model, x)
+
+    like_plain(pairs_of(), scenario)
+
+
+def test_threads_that_share_a_hooked_model(replaying_stack):
+    model, x, seen = replaying_stack(pairs_of()), sample(), []
+    for linear in inner(model):
+        linear.register_forward_hook(lambda *_: seen.append(time.sleep(1e-4)))
+    hooks = [dict(linear._forward_hooks) for linear in inner(model)]
+
+    def gradient(_):
+        return torch.autograd.grad(loss_of(model(x)), x)
+
+    with ThreadPoolExecutor(3) as pool:
+        gradients = list(pool.map(gradient, range(12)))
+    assert len(seen) == 12 * 6
+    assert [linear._forward_hooks for linear in inner(model)] == hooks
+    torch.testing.assert_close(gradients, [gradient(None)] * 12)
+
+
+@pytest.mark.parametrize("rule", [Implicit(), Unroll()], ids=["Implicit", "Unroll"])
+@pytest.mark.parametrize("way", ["hook", "attribute", "closure"])
+def test_a_loss_on_a_feature_inside_a_force(rule, way):
+    linear, features = nn.Linear(WIDTH, WIDTH).double(), []
+    x = torch.randn(4, WIDTH, dtype=torch.float64, requires_grad=True)
+    if way == "hook":
+        linear.register_forward_hook(lambda _, __, y: features.append(y))
+
+    def force(z, x):
+        y = linear(z)
+        if way == "attribute":
+            linear.feature = y
+        elif way == "closure":
+            features.append(y)
+        return (y / 2 + x).tanh() - z
+
+    def gradients(z):
+        feature = linear.feature if way == "attribute" else features[-1]
+        return torch.autograd.grad(loss_of(z) + loss_of(feature), [x, *linear.parameters()])
+
+    z = torch.zeros_like(x)
+    for _ in range(80):
+        z = z + force(z, x)
+    expected = gradients(z)
+    features.clear()
+    z = Equilibrium(force, solver=Anderson(tol=1e-12), gradient=rule)(x)
+    torch.testing.assert_close(gradients(z), expected)
+    assert way != "hook" or len(features) == 1
 
 
 def test_a_hook_that_cannot_repeat_itself_is_named(replaying_stack):

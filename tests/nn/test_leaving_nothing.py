@@ -29,6 +29,9 @@ def test_an_unused_side_loss_does_not_keep_the_model(replaying_stack):
         return linear(x).tanh()
 
     model = replaying_stack(pairs_of(lambda: Lambda(penalised)))
+    for branch in branches_of(model):
+        branch.method = branch.extra_repr
+    del branch
     for _ in range(2):
         model(sample()).sum().backward()
     weights = list(map(weakref.ref, model.parameters()))

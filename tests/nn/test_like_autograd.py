@@ -7,9 +7,13 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tapeless import Recompute
+
 from helpers import (
     WIDTH,
+    Chained,
     Lambda,
+    assert_like_plain,
     branches_of,
     loss_of,
     mlp,
@@ -299,7 +303,7 @@ class TestStateInBranches:
                 branch.extend([nn.LazyLinear(WIDTH).double(), nn.LazyBatchNorm1d().double()])
             return one_step(model, x)
 
-        like_plain(pairs_of(nn.Sequential, 2), scenario)
+        like_plain(pairs_of(depth=2), scenario)
 
 
 class TestShapesAndAliasing:
@@ -326,8 +330,9 @@ class TestShapesAndAliasing:
     def test_an_empty_batch(self, like_plain, backend):
         like_plain(pairs_of(), x=sample(0))
 
-    def test_no_pairs(self, like_plain):
-        like_plain([])
+    def test_no_pairs(self, memory):
+        assert_like_plain([], memory=memory)
+        assert_like_plain([], stack=Chained, memory=Recompute(1))
 
     def test_complex_numbers(self, like_plain, backend):
         pairs = pairs_of(lambda: nn.Linear(WIDTH, WIDTH, dtype=torch.complex128))

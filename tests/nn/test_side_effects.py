@@ -1,8 +1,10 @@
 """A replay sees what forward saw, and what it does happens only once."""
 
 import dataclasses
+import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -229,3 +231,63 @@ def test_an_outer_hook_that_changes_the_dtype_is_refused():
         y = ReversibleSequence(pairs_of()).double()(sample())
     with pytest.raises(ReplayError, match="changed the size, dtype or device"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("way", ["closure", "partial", "method"])
+def test_a_module_that_a_branch_reaches_through_a_function(like_plain, way):
+    def scenario(model, x):
+        norm = model.norm = nn.BatchNorm1d(WIDTH).double()
+        reach = {
+            "closure": lambda y: model.norm(y),
+            "partial": functools.partial(norm),
+            "method": norm.forward,
+        }
+        for branch in branches_of(model):
+            branch.linear.reach = reach[way]
+        return two_steps(model, x)
+
+    like_plain(pairs_of(lambda: Lambda(lambda f, x: f.reach(f(x)).tanh())), scenario)
+
+
+def test_a_callback_that_is_a_method_of_the_model(like_plain):
+    def report(self, y):
+        self.reports += 1
+        self.losses.append(y.square().mean() / self.reports)
+
+    def scenario(model, x):
+        model.reports, model.losses = 0, []
+        y = model(x, (True, True), report=types.MethodType(report, model))
+        (loss_of(y) + sum(model.losses)).backward()
+        return model.reports, model.losses
+
+    like_plain(pairs_of(lambda: Lambda(lambda f, x, report: report(f(x)) or f(x))), scenario)
+
+
+def test_many_counters_a_large_array_and_a_view_of_a_buffer(like_plain):
+    class Busy(Branch):
+        def forward(self, x):
+            for expert in x.argmax(1).tolist():
+                self.loads[expert] += 1
+            self.table[0] += 1
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+            return super().forward(x - self.statistics[1]).tanh()
+
+    def scenario(model, x):
+        for branch in branches_of(model):
+            branch.loads, branch.table = [torch.zeros(()) for _ in range(99)], np.zeros(2**20)
+            branch.register_buffer("statistics", torch.ones(2, WIDTH).double())
+            branch.mean = branch.statistics[1]
+        two_steps(model, x)
+        return [(branch.loads, branch.table[0]) for branch in branches_of(model)]
+
+    like_plain(pairs_of(Busy, 1), scenario)
+
+
+def test_a_cached_parametrisation_of_a_shared_weight(like_plain):
+    def scenario(model, x):
+        nn.utils.parametrizations.orthogonal(branches_of(model)[0][0])
+        with nn.utils.parametrize.cached():
+            y = model(x)
+        loss_of(y).backward()
+
+    like_plain([(mlp(),) * 2] * 2, scenario)

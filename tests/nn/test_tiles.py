@@ -1,10 +1,13 @@
 """Tiles are used where they give the same gradients, and nowhere else."""
 
+import contextvars
 import functools
+import os
 import threading
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -448,8 +451,39 @@ def test_a_later_change_to_the_layer_is_noticed(where):
 
 
 def unseen():
-    """A place for an option that no verdict depends on, as an object made in C is."""
-    return threading.local()
+    """A place for an option that no verdict depends on, as it passes for a library's."""
+    return types.ModuleType("torch.options")
+
+
+def test_options_of_any_kind_are_watched(monkeypatch):
+    local, variable = threading.local(), contextvars.ContextVar("dim")
+    layer = Lambda(None)
+    ways = [
+        (lambda dim: setattr(layer, "dim", np.int64(dim)), lambda: layer.dim),
+        (lambda dim: setattr(layer, "dim", np.array([dim])), lambda: layer.dim[0]),
+        (lambda dim: setattr(layer, "dim", {dim: None}), lambda: min(layer.dim)),
+        (lambda dim: setattr(local, "dim", dim), lambda: local.dim),
+        (variable.set, lambda: variable.get()),
+        (lambda dim: monkeypatch.setenv("DIM", str(dim)), lambda: os.environ["DIM"]),
+    ]
+    chain = Chain([layer], memory=TILED).double()
+    for put, get in ways:
+        layer.function = lambda f, x, get=get: f(x) - x.mean(int(get()), keepdim=True)
+        for dim in (1, 0):
+            put(dim)
+            assert is_tiled(chain, batch()) == (dim == 1)
+
+
+def test_a_layer_that_counts_its_calls_in_a_closure_runs_whole():
+    count = 0
+
+    def counting(linear, x):
+        nonlocal count
+        count += 1
+        return linear(x)
+
+    with pytest.warns(UserWarning, match="changes a variable outside it"):
+        Chain([Lambda(counting)], memory=TILED).double()(batch())
 
 
 @pytest.mark.parametrize("way", ["module", "objects", "class", "parent"])
@@ -514,7 +548,8 @@ def test_a_change_of_mode_or_option_is_tried_afresh():
         assert is_tiled(chain, batch()) == expected
 
 
-def test_random_numbers_that_a_layer_starts_to_draw_later_are_refused():
+def test_random_numbers_that_a_layer_starts_to_draw_later_are_refused(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
     options = unseen()
     options.rate = 0.0
     chain = Chain(

@@ -2,8 +2,8 @@
 
 import copy
 import gc
-import itertools
 import inspect
+import itertools
 import pickle
 import warnings
 import weakref

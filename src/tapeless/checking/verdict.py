@@ -165,7 +165,7 @@ def _run(
         return leaf.clone()
 
     def run(undos: Undos) -> _Outcome:
-        snapshot = Snapshot([module, args, kwargs], code=True)
+        snapshot = Snapshot([module, args, kwargs])
         # Weights too: Embedding's max_norm, for one, rewrites them during forward.
         preserved = Preserved(undos, snapshot, (each for each, _ in snapshot.tensors.values()))
         with torch.enable_grad(), switching.switched(module, switch):

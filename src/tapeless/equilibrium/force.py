@@ -83,6 +83,9 @@ class Force:
         autocast = {kind: (False, dtype) for kind, (_, dtype) in self._given.autocast.items()}
         self._precise = self._given._replace(autocast=autocast, grad_enabled=False)
 
+    def has_hooks(self) -> bool:
+        return bool(self._hooks)
+
     def precisely(self, *, grad_enabled: bool = False) -> AbstractContextManager[None]:
         """Without autocast: a difference of two half-precision forces is mostly noise."""
         return self._precise._replace(grad_enabled=grad_enabled).applied()

@@ -86,8 +86,13 @@ class Relaxation:
             with self.force.precisely(grad_enabled=recording):
                 x = replace_inputs(self.force, state, x, lost)
         with self.force.precisely(grad_enabled=recording):
-            value = self.force.perform(state, x)
+            # What a user's force leaves behind, such as a feature, depends on the weights through
+            # the root too. So the call that counts comes second, on a root that has its gradient.
+            is_deferred = recording and self.force.traits.jacobian is None
+            value = (self.force.rehearse if is_deferred else self.force.perform)(state, x)
             if not value.requires_grad:
+                if is_deferred:
+                    self.force.perform(state, x)
                 # A start that was already solved must not be returned itself.
                 return solution.state.clone(), state.new_zeros(())
             if isinstance(self.gradient, Unroll):
@@ -103,6 +108,12 @@ class Relaxation:
                         known = (slope, backward.adjoint(point, Slope(slope, slope_at)))
                     leftover = slope if point.latest_rest is None else point.latest_rest
                 output = AtFixedPoint.apply(value, solution.state, state, point.x, backward, *known)
+            if is_deferred:
+                last = self.force.perform(state + zeroed(output - output.detach(), lost), x)
+                if self.force.has_hooks() and slope_at is None:
+                    # One more plain step, of length zero, gives its features the output's gradient.
+                    output = output + zeroed(last - last.detach(), lost)
+                del last
             # Linked to the graph even where no penalty is at work, so that it has a backward.
             total = value.flatten()[:0].sum()
             found = Findings(point, x, start, leftover)

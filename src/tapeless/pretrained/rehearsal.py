@@ -103,10 +103,9 @@ def _outcome(undos: Undos, model: nn.Module, inputs: dict[str, Tensor]) -> tuple
 
 
 def _preserve(undos: Undos, model: nn.Module) -> None:
-    """And what its hooks collect. There may be no room for a copy of every large weight."""
-    snapshot = Snapshot([model], code=True)
-    classes = {each.kind.cls for each in snapshot.holders.values()}
-    findings = bytecode.scan(classes, snapshot.functions)
+    """There may be no room for a copy of every large weight."""
+    snapshot = Snapshot([model])
+    findings = bytecode.scan(snapshot)
     tensors = (
         tensor
         for tensor, place in snapshot.tensors.values()

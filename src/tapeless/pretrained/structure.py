@@ -102,7 +102,7 @@ def _layers_among(children: dict[str, nn.Module], declared: set[str]) -> dict[st
 
 def _is_block(module: nn.Module) -> bool:
     """Recomputing one of torch's single layers would keep as much as the layer does."""
-    if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return False
     if isinstance(vars(module).get("memory"), Strategy) or next(module.parameters(), None) is None:
         return False

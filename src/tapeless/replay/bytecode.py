@@ -32,20 +32,25 @@ class Findings(NamedTuple):
     """Whether it writes to tensors that it lists, and so does not name."""
     outside: tuple[str, ...] = ()
     """The globals and closed-over variables that it reads."""
+    names: frozenset[str] = frozenset()
 
     def may_write(self, name: object) -> bool:
         return self.writes_any or name in self.written or name in _WRITTEN_BY_KERNELS
 
 
-def scan(classes: Iterable[type], functions: Iterable[Any]) -> Findings:
-    """Of ``functions``, the classes' ``forward`` and ``__call__``, and all that those name."""
-    classes = _users(classes)
+def scan(snapshot: Snapshot) -> Findings:
+    """Of its functions, its classes' ``forward`` and ``__call__``, and all that those name."""
+    classes = _users(holder.kind.cls for holder in snapshot.holders.values())
     names, outside = {"forward", "__call__"}, dict[str, None]()
     found: dict[types.CodeType, _Writes] = {}
-    pending = [*functions, *_members(classes, names)]
+    pending = [*(each for each, _ in snapshot.functions), *_members(classes, names)]
+    # A third party's layer is read, but not the libraries that it uses in turn.
+    packages = set(map(trees.package_of, (*classes, *filter(None, map(_function_of, pending)))))
     while pending and len(found) < _MOST_FUNCTIONS:
         function = _function_of(pending.pop())
         if function is None or function.__code__ in found or trees.is_a_librarys(function):
+            continue
+        if trees.package_of(function) not in packages and trees.is_installed(function):
             continue
         found |= {code: _writes(code) for code in trees.nested_code(function.__code__)}
         own = trees.names_in(function.__code__)
@@ -55,7 +60,8 @@ def scan(classes: Iterable[type], functions: Iterable[Any]) -> Findings:
         kinds = {holder.kind.cls for holder in held.holders.values()}
         new = [each for each in _users(kinds) if each not in classes]
         classes += new
-        pending += [*_members(classes, own - names), *_members(new, names), *held.functions]
+        pending += [*_members(classes, own - names), *_members(new, names)]
+        pending += [each for each, _ in held.functions]
         for value in variables.values():
             if isinstance(value, type | types.ModuleType):
                 pending += _members([value], own)
@@ -65,7 +71,7 @@ def scan(classes: Iterable[type], functions: Iterable[Any]) -> Findings:
     written = {name for each in found.values() for name in each.targets}
     written |= {n for each in found.values() for line in each.lines if line & helpers for n in line}
     writes_any = any(each.lists_and_writes for each in found.values())
-    return Findings(frozenset(written), writes_any, tuple(outside))
+    return Findings(frozenset(written), writes_any, tuple(outside), frozenset(names))
 
 
 def _users(classes: Iterable[type]) -> list[type]:

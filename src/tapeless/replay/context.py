@@ -12,13 +12,16 @@ from tapeless.ops.stream import has_values
 from tapeless.replay import hooks
 from tapeless.replay.hooks import Hooks
 from tapeless.replay.moment import Moment, Rewound
-from tapeless.replay.randomness import RandomState
+from tapeless.replay.randomness import RandomState, has_other_threads
+from tapeless.replay.reach import reach_of
 from tapeless.replay.saved import Capture
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
 from tapeless.replay.tensors import habits_of
-from tapeless.snapshot import Snapshot
 from tapeless.undoing import Undos, set_attribute
+
+# DataParallel's replicas share their tables of hooks, and every module shares the global ones.
+_HOOKS_LOCK: Any = threading.RLock()
 
 
 class Context:
@@ -33,13 +36,12 @@ class Context:
         capture: Capture,
     ) -> None:
         self._settings = settings
+        self._lock = _lock_for(step)
+        _hold(undos, self._lock)
         root, kwargs = step.root, dict(step.kwargs)
         self.roots = id(step.module), id(root), id(kwargs)
-        # An owner's other parts do not run, and an optimizer may have stepped them by backward.
-        others = [] if root is step.module else list(root.children())
-        shut = [each for each in others if each is not step.module]
-        snapshot = Snapshot()
-        snapshot.include([root, kwargs, *settings.function_modes], list(map(id, shut)))
+        self.habits = habits_of(step.module)
+        snapshot, shut, borrowed = reach_of(step.module, root, [kwargs, *settings.function_modes])
         tensors = [*state, *(each for each, _ in snapshot.tensors.values())]
         devices = {each.device for each in tensors} if has_values(state[0]) else ()
         self.random_state = RandomState(devices)
@@ -53,11 +55,11 @@ class Context:
             self.hooks.serve(undos, capture)
             for each in hooked:
                 snapshot.take(each.value, each.kind)
-        self._lazy = [each.value for each in hooked if hasattr(each.value, "_initialize_hook")]
-        self.habits = habits_of(step.module)
+        self._lazy = [each.value for each in hooked if hooks.has_lazy_tensors(each.value)]
         self._mode = step.module.training if has_values(state[0]) else None
         is_first = self._mode is not None and self._mode not in self.habits.modes
         self.moment = Moment(snapshot, self.habits, state=state, shut=shut, is_first=is_first)
+        self.moment.borrowed = borrowed
         self._next_handle = RemovableHandle.next_id
 
     def seal(self) -> None:
@@ -75,6 +77,7 @@ class Context:
         self, undos: Undos, state: Sequence[Tensor], capture: Capture, *, draws: bool
     ) -> tuple[nn.Module, nn.Module, dict[str, Any], Rewound]:
         """The step's module, its root and its arguments, as the first call found them."""
+        _hold(undos, self._lock)
         if draws:
             self.random_state.apply(undos)
         self._settings.apply(undos)
@@ -87,6 +90,22 @@ class Context:
             remove_new_hooks(undos)
         module, root, kwargs = (rewound.objects[key] for key in self.roots)
         return module, root, kwargs, rewound
+
+
+def _lock_for(step: Step) -> Any:
+    """Threads that share a module take turns, as its state is swapped while one runs it."""
+    # An enclosing step holds the lock, and may wait for this one's backward on another thread.
+    if not has_other_threads() or _HOOKS_LOCK._is_owned():
+        return None
+    tables = [table for each in step.root.modules() for table in hooks.tables_of(each)]
+    return _HOOKS_LOCK if any((*tables, *hooks.global_tables())) else habits_of(step.module).lock
+
+
+def _hold(undos: Undos, lock: Any) -> None:
+    if lock is not None:
+        held: list[bool] = []
+        undos.append(lambda: held and held.pop() and lock.release())
+        held.append(lock.acquire())
 
 
 def remove_new_hooks(undos: Undos) -> None:

@@ -25,6 +25,7 @@ class Circumstances:
     modes: set[str] = field(default_factory=set)
     """The dispatch modes that were on in just one of the two runs."""
     outside: Sequence[str] = ()
+    uses_empty: bool = False
     savers: dict[int, Saver] = field(default_factory=dict)
     """By place among the tensors that are compared."""
     hooks: dict[int, str] = field(default_factory=dict)
@@ -106,6 +107,8 @@ def explain(
             "replay does not rewind. Keep what changes, a private random generator included, in "
             "an attribute; or pass memory=Store()."
         )
+        if known.uses_empty:
+            cause += " It also makes an empty tensor: if part of that stays unwritten, use zeros."
     return ReplayError(
         f"{name} {symptom} when replayed for backward, so its gradient would be wrong. "
         f"{detail}{cause}"

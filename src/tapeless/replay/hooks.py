@@ -6,6 +6,7 @@ changes something is replayed with its own variables rewound, and put back after
 """
 
 import functools
+import operator
 import threading
 import types
 import weakref
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from tapeless import trees
 from tapeless.eager import never_compiled_hook
@@ -50,6 +51,10 @@ def global_tables() -> list[Table]:
     return [getattr(torch_module, name) for name in _GLOBAL_TABLES]
 
 
+def has_lazy_tensors(module: nn.Module) -> bool:
+    return any(map(is_lazy, (*module._parameters.values(), *module._buffers.values())))
+
+
 class _Session:
     """The run of a step that relays are serving, if any."""
 
@@ -68,8 +73,7 @@ class _Relay:
         function = _function_of(own)
         self.code = _code_of(own)
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self.initialises = function is LazyModuleMixin._infer_parameters
-        self.has_run = self.changes = self.is_replayed = False
+        self.initialises = self.has_run = self.changes = self.is_replayed = False
         self._has_unwrapped = False
         # For each call, the random state that it left, if it drew.
         self._random_states: list[RandomState | None] = []
@@ -80,6 +84,10 @@ class _Relay:
         if torch.compiler.is_compiling():
             return self.hook(module, *given)
         return self._relay(module, given)
+
+    def __reduce__(self) -> Any:
+        """A module that is copied or saved during a step gets the user's hook."""
+        return operator.itemgetter(0), ([self.innermost()],)
 
     def inner(self) -> Any:
         return self._reference() if self.hook is None else self.hook
@@ -130,12 +138,12 @@ class _Relay:
     def _watch(self, hook: Any, module: nn.Module, given: tuple[Any, ...]) -> Any:
         self.has_run = True
         before = Snapshot(given)
-        if not self.initialises:
-            # Its children and its helpers cost too much to watch for every hook.
-            before.take(module, trees.kind_of(type(module)))  # type: ignore[arg-type]
+        # Its children and its helpers cost too much to watch for every hook.
+        before.take(module, trees.kind_of(type(module)))  # type: ignore[arg-type]
         own = [*module._parameters.values(), *module._buffers.values()]
         tensors = [each for each, _ in before.tensors.values()]
-        tensors += [each for each in own if each is not None and not self.initialises]
+        tensors += [each for each in own if each is not None and not is_lazy(each)]
+        was_lazy = has_lazy_tensors(module)
         versions = list(map(version_of, tensors))
         is_hidden = isinstance(self.code, types.CodeType) and _ALIASES & trees.names_in(self.code)
         values = Values(tensors if is_hidden else [])
@@ -143,6 +151,9 @@ class _Relay:
         settings = Settings.current(self._session.kinds)
         result = hook(module, *given)
         self._random_states.append(random_state.again() if random_state.has_advanced() else None)
+        if was_lazy and not has_lazy_tensors(module):
+            self.initialises = True
+            return result
         self.changes |= (
             not _hands_back(result, given, self._where)
             or versions != list(map(version_of, tensors))

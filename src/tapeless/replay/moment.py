@@ -7,14 +7,14 @@ gone is made again.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from tapeless import trees
 from tapeless.replay import bytecode
-from tapeless.replay.tensors import FirstCall, Habits, Watched
+from tapeless.replay.tensors import FirstCall, Habits, Watched, aliases_among, on_one_storage
 from tapeless.snapshot import Snapshot, State
 from tapeless.trees import Contents, Kind
 from tapeless.undoing import Undos
@@ -49,16 +49,22 @@ class Moment:
         holds: bool = False,
     ) -> None:
         self._habits = habits
+        self.borrowed: Container[int] = ()
+        """The tensors that the call could reach, but need not have used."""
         self._state = [id(each) for each in state]
         self._shut = {id(each): weakref.ref(each) for each in shut}
         _read_code(snapshot, habits)
+        may_write = habits.findings.may_write
         self.tensors = {
             key: Watched(tensor, place, habits, is_first=is_first)
             for key, (tensor, place) in snapshot.tensors.items()
-            if key not in self._state and (tensor.requires_grad or not place.is_crowded)
+            if key not in self._state
+            and (not place.is_crowded or tensor.requires_grad or may_write(place.plain_name()))
         }
         self._first_call = FirstCall(list(self.tensors.values())) if is_first else None
         self._states = list(snapshot.states.values())
+        self._states += [State(a) for a, at in snapshot.large_arrays if may_write(at.plain_name())]
+        self._aliases: list[list[int]] = []
         self._nodes: dict[int, _Node] = {}
         known = {*snapshot.holders, *self.tensors, *self._state, *self._shut}
         for key, (value, kind, contents, places) in snapshot.holders.items():
@@ -74,6 +80,7 @@ class Moment:
             self._first_call = None
         for each in self.tensors.values():
             each.seal(self._habits)
+        self._aliases = aliases_among(self.tensors)
         # A generator that the call left alone may be another thread's.
         self._states = [
             each
@@ -92,8 +99,13 @@ class Moment:
 
     def stepped_weight(self) -> str | None:
         """A weight that something other than the call has written since, if any."""
-        for each in self.tensors.values():
-            if each.is_weight and not each.was_written and each.is_lost():
+        for key, each in self.tensors.items():
+            if (
+                each.is_weight
+                and not each.was_written
+                and each.is_lost()
+                and key not in self.borrowed
+            ):
                 return each.describe()
         return None
 
@@ -129,6 +141,9 @@ class Moment:
         found |= dict(zip(self._state, state, strict=True))
         for key, watched in self.tensors.items():
             found[key] = watched.stand_in(undos, in_graph=in_graph)
+        for keys in self._aliases:
+            joined = on_one_storage([(self.tensors[key].tensor, found[key]) for key in keys])
+            found.update(zip(keys, joined, strict=True))
         for key, node in self._nodes.items():
             if node.kind.base is not tuple:
                 found[key] = alive[key] if key in alive else _vessel(node, key, now)
@@ -184,6 +199,6 @@ def _vessel(node: _Node, key: int, now: Snapshot) -> Any:
 
 def _read_code(snapshot: Snapshot, habits: Habits) -> None:
     classes = {holder.kind.cls for holder in snapshot.holders.values()}
-    code = classes, {getattr(each, "__code__", None) for each in snapshot.functions}
+    code = classes, {getattr(each, "__code__", None) for each, _ in snapshot.functions}
     if habits.code != code:
-        habits.code, habits.findings = code, bytecode.scan(classes, snapshot.functions)
+        habits.code, habits.findings = code, bytecode.scan(snapshot)

@@ -23,6 +23,8 @@ from tapeless.snapshot import Snapshot
 from tapeless.trees import tensors_in
 from tapeless.undoing import Undos, undoing
 
+_EMPTY = frozenset({"empty", "empty_like", "new_empty"})
+
 
 class Record:
     """One call of a step. Each tensor that it saved is either kept, or verified in each replay."""
@@ -82,7 +84,12 @@ class Record:
         capture = Capture(self._name)
         self._context = context = Context(undos, step, state, self._settings, capture)
         capture.start(undos)
-        output = step(*state)
+        try:
+            output = step(*state)
+        except Exception:
+            # A hook may raise to end forward early, once it has the features that it is after.
+            capture.spare(capture.handles)
+            raise
         capture.stop()
         context.seal()
         own, kept = capture.split()
@@ -221,6 +228,7 @@ class Record:
             lost=[each.describe() for each in context.moment.tensors.values() if each.is_lost()],
             modes=self._modes ^ dispatch_modes(),
             outside=context.habits.findings.outside,
+            uses_empty=not _EMPTY.isdisjoint(context.habits.findings.names),
             mend=self._mend(draws),
         )
 

@@ -4,6 +4,7 @@ A copy is taken before the call where that is cheap, or where the call may write
 watched by their version. A replay writes to stand-ins, so every update happens once.
 """
 
+import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from tapeless.backends import selection
 from tapeless.ops import fingerprint
 from tapeless.ops.stream import has_kernels, has_values
 from tapeless.replay.bytecode import Findings
+from tapeless.replay.saved import memory_of
 from tapeless.replay.step import version_of
 from tapeless.snapshot import Place, Snapshot
 from tapeless.undoing import Undos
@@ -40,6 +42,9 @@ class Habits:
     """Training or not: those that it has been called in."""
     written: set[tuple[int, Any]] = field(default_factory=set)
     draws: bool = False
+    is_inside: dict[int, bool] = field(default_factory=dict)
+    """By ``id``, for the modules that its functions lead to."""
+    lock: Any = field(default_factory=threading.RLock)
 
 
 _habits = WeakIdKeyDictionary()
@@ -89,7 +94,7 @@ class Watched:
         self._copy: Tensor | None = None
         self._bequest: list[tuple[int, Tensor]] | None = None
         is_wanted = habits.findings.may_write(name) or self._key in habits.written
-        if is_crowded or (self.is_weight and needs_gradient and not is_wanted):
+        if not is_wanted and (is_crowded or (self.is_weight and needs_gradient)):
             return
         if not _can_copy(tensor, self.is_weight):
             return
@@ -182,6 +187,25 @@ class Watched:
         if type(tensor) in _PLAIN:
             vars(made).update(vars(tensor))
         return made
+
+
+def aliases_among(tensors: dict[int, Watched]) -> list[list[int]]:
+    """The keys of each group that a call wrote and that shares memory, as views do."""
+    groups: dict[int, list[int]] = {}
+    for key, each in tensors.items():
+        is_state = each.was_written and not (each.is_weight or each.is_cut())
+        if is_state and type(each.tensor) is Tensor and _can_copy(each.tensor, False):
+            groups.setdefault(memory_of(each.tensor), []).append(key)
+    return [keys for keys in groups.values() if len(keys) > 1]
+
+
+def on_one_storage(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """The second of each pair, laid out in a new storage as the first ones are in theirs."""
+    storage = pairs[0][0].untyped_storage().clone()  # type: ignore[no-untyped-call]
+    return [
+        own.new_empty(0).set_(storage, own.storage_offset(), own.shape, own.stride()).copy_(values)
+        for own, values in pairs
+    ]
 
 
 class FirstCall:

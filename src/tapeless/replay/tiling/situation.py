@@ -3,21 +3,39 @@
 import functools
 import hashlib
 import inspect
+import os
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from contextvars import ContextVar
 from enum import Enum
+from numbers import Number
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from tapeless import trees
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
 from tapeless.replay.tiling.cutting import Tiling
 
-_PLAIN = (bool, int, float, complex, str, bytes, Enum, torch.dtype, type(None))
+_PLAIN = (
+    Number,
+    str,
+    bytes,
+    range,
+    PurePath,
+    Enum,
+    np.generic,
+    torch.device,
+    torch.dtype,
+    type(None),
+)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
 # From a module to its function or configuration, and from that to its own options. Further out,
 # only what the user's code names is followed.
@@ -37,13 +55,14 @@ class Situation:
         tensors = [id(each) for each in trees.leaves(inputs) if isinstance(each, Tensor)]
         settings = Settings.for_steps(state[0].device)
         self._facts: list[object] = [tiling, settings, *step.kwargs, *map(tensors.index, tensors)]
+        self._facts.append(parametrize._cache_enabled and len(parametrize._cache))
         modules, values = list(step.module.modules()), _inside(inputs)
         for module in modules:
             own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
             self._facts += [id(type(module)), *own, *dict(module._modules.items())]
             values += [type(module), *_inside(list(own.values()))]
         self._facts += map(_fact, values)
-        self._variables: dict[Hashable, object] = {}
+        self._variables: dict[Hashable, tuple[Hashable, list[object]]] = {}
         self._ignored, self._names = ignored, set[str]()
         self._met: dict[int, Any] = {id(each): each for each in modules}
         distant: list[Any] = []
@@ -55,6 +74,8 @@ class Situation:
             distant += (each for each in self._meet(values) if not _is_library_code(each))
             if not (values := self._read(distant, only_named=True)):
                 break
+        if not self._names.isdisjoint(("environ", "getenv")):
+            self._facts += os.environ.items()
 
     def digest(self) -> bytes:
         text = repr((self._facts, list(self._variables.values())))
@@ -62,6 +83,14 @@ class Situation:
 
     def changed_in(self, later: "Situation") -> set[Hashable]:
         return {key for key, facts in later._variables.items() if self._variables.get(key) != facts}
+
+    def grown_in(self, later: "Situation") -> set[Hashable]:
+        """As a log or a cache does. A variable that is new counts too."""
+        return {
+            key
+            for key, (_, facts) in later._variables.items()
+            if key not in self._variables or len(facts) > len(self._variables[key][1])
+        }
 
     def _meet(self, values: list[Any]) -> list[Any]:
         """Those that have variables, and are new."""
@@ -77,7 +106,7 @@ class Situation:
         return [
             each
             for each in new.values()
-            if not (isinstance(each, ModuleType) and trees.is_a_librarys(each))
+            if not (isinstance(each, ModuleType) and trees.is_installed(each))
         ]
 
     def _read(self, owners: Iterable[Any], *, only_named: bool = False) -> list[Any]:
@@ -88,14 +117,26 @@ class Situation:
                 key = id(owner), name
                 is_wanted = is_all or name in self._names or name in ("__class__", "__call__")
                 if is_wanted and key not in self._variables and key not in self._ignored:
-                    inside = [value] if isinstance(value, _PLAIN) else _inside(value)
+                    inside = _inside(value)
                     self._variables[key] = name, list(map(_fact, inside))
                     found += inside
         return found
 
 
 def _inside(value: object) -> list[Any]:
-    return trees.leaves(value, opens_objects=False)
+    """Its leaves, and the keys that lead to them."""
+    if isinstance(value, (Tensor, nn.Module, *_PLAIN)):
+        return [value]
+    found, pending, seen = [], [value], set()
+    for each in pending:
+        kind = trees.kind_of(type(each))
+        if kind is None or kind.base is object:
+            found.append(each)
+        elif id(each) not in seen:
+            seen.add(id(each))
+            values, keys, _ = kind.read(each)
+            pending += [len(values), *keys, *values]
+    return found
 
 
 def _is_vast(owner: object) -> bool:
@@ -103,7 +144,7 @@ def _is_vast(owner: object) -> bool:
 
 
 def _is_library_code(value: object) -> bool:
-    return isinstance(value, FunctionType | type) and trees.is_a_librarys(value)
+    return isinstance(value, FunctionType | type | ModuleType) and trees.is_installed(value)
 
 
 def _fact(value: object) -> object:
@@ -112,6 +153,8 @@ def _fact(value: object) -> object:
     if isinstance(value, Tensor):
         shape = None if value.is_nested or is_lazy(value) else tuple(value.shape)
         return shape, value.dtype, value.device.type, value.requires_grad
+    if isinstance(value, np.ndarray):
+        return value.shape, hash(value.tobytes())
     if isinstance(value, FunctionType):
         return hash(value.__code__)
     if inspect.ismethod(value):
@@ -141,8 +184,11 @@ def _variables_of(owner: Any) -> Iterator[tuple[Hashable, object]]:
     elif isinstance(owner, FunctionType):
         if not (owner.__module__ or "").startswith("torch."):
             yield from vars(owner).items()
+            yield "__defaults__", (owner.__defaults__, owner.__kwdefaults__)
             yield from trees.variables_of(owner).items()
-    elif isinstance(owner, ModuleType):
+    elif isinstance(owner, ContextVar):
+        yield "__call__", owner.get(None)
+    elif isinstance(owner, ModuleType | threading.local):
         yield from list(vars(owner).items())
     elif (kind_ := trees.kind_of(type(owner))) is not None:
         yield "__class__", type(owner)

@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tapeless.errors import ReplayError
+from tapeless.replay.reach import reach_of
+from tapeless.replay.step import Step
 from tapeless.replay.tiling.cutting import Inputs
 from tapeless.replay.tiling.refusal import Refusal
 from tapeless.replay.tiling.samples import storage_of
@@ -18,11 +20,11 @@ from tapeless.snapshot import Snapshot
 from tapeless.undoing import Undos
 
 
-def watch(undos: Undos, root: nn.Module, inputs: Inputs) -> Callable[[object], None]:
+def watch(undos: Undos, step: Step, inputs: Inputs) -> Callable[[object], None]:
     """The result, given a call's output, refuses what that did to the modules or the inputs."""
-    before = Snapshot([inputs])
-    given = {key for key, holder in before.holders.items() if holder.kind.base is not tuple}
-    before.include([root])
+    holders = Snapshot([inputs]).holders
+    given = {key for key, holder in holders.items() if holder.kind.base is not tuple}
+    before = reach_of(step.module, step.root, inputs).snapshot
     undos.append(before.restore)
 
     def require_unchanged(output: object) -> None:

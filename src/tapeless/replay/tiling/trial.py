@@ -100,7 +100,7 @@ class Trial:
         is_whole = size == self._tiling.batch
         state, kwargs = inputs = self._stand_ins(program, size)
         first_node = next_node_number()
-        require_unchanged = traces.watch(undos, self._step.module, inputs)
+        require_unchanged = traces.watch(undos, self._step, inputs)
         with program.running():
             output = self._step.with_arguments(kwargs)(*state)
         values = leaves(output)

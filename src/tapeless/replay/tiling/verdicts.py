@@ -21,6 +21,7 @@ from tapeless.wrappers import distributed_types
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Batches that are padded to their longest sample come in many shapes.
 _VERDICTS_PER_MODULE = 1024
+_CHANGES_A_VARIABLE = "changes a variable outside it, such as a count of its calls"
 
 
 class Verdict(NamedTuple):
@@ -33,7 +34,8 @@ class Verdict(NamedTuple):
 class _Known:
     verdicts: dict[bytes, Verdict] = field(default_factory=dict)
     logs: set[Hashable] = field(default_factory=set)
-    """Variables that the step itself changes, such as a count of its calls."""
+    """Variables that the step itself adds to."""
+    changes_a_variable: bool = False
 
 
 _known = WeakIdKeyDictionary()
@@ -48,22 +50,36 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
     if refusal := _obstacle(called):
         return Verdict(None, refusal)
     known: _Known = _known.setdefault(step.module, _Known())
+    if known.changes_a_variable:
+        return Verdict(None, _CHANGES_A_VARIABLE)
     situation = Situation(step, state, tiling, known.logs)
     if (verdict := known.verdicts.get(situation.digest())) is not None:
         return verdict
-    trial = Trial(step, state, tiling)
-    try:
-        shared = trial.run()
-        verdict = Verdict(None if shared is None else replace(tiling, shared=shared))
-    except Refusal as error:
-        verdict = Verdict(None, str(error))
+    # A first call may set something up. One that changes it every time would do so for each tile.
+    for _ in range(2):
+        trial = Trial(step, state, tiling)
+        verdict = _outcome(trial, tiling)
+        earlier, situation = situation, Situation(step, state, tiling, known.logs)
+        known.logs |= earlier.grown_in(situation)
+        if not (changed := earlier.changed_in(situation) - known.logs):
+            break
+    if changed:
+        known.changes_a_variable = True
+        return Verdict(None, _CHANGES_A_VARIABLE)
     # In a prediction, a step may fail for want of values that a real call has.
     if not trial.has_read_values and not (verdict.refusal and dry_run.state.is_active):
         if len(known.verdicts) >= _VERDICTS_PER_MODULE:
             del known.verdicts[next(iter(known.verdicts))]
-        known.logs |= situation.changed_in(Situation(step, state, tiling, known.logs))
         known.verdicts[Situation(step, state, tiling, known.logs).digest()] = verdict
     return verdict
+
+
+def _outcome(trial: Trial, tiling: Tiling) -> Verdict:
+    try:
+        shared = trial.run()
+    except Refusal as error:
+        return Verdict(None, str(error))
+    return Verdict(None if shared is None else replace(tiling, shared=shared))
 
 
 def forget(module: nn.Module) -> None:
