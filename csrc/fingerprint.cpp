@@ -19,7 +19,8 @@ constexpr int kOffsetStep = 16;
 constexpr uint32_t kWeightSalt = 0x01234567u;
 constexpr uint32_t kBlockSalt = 0x07654321u;
 constexpr int64_t kBlocksPerThread = 16;
-constexpr int kMostThreads = 64;
+constexpr size_t kAheadBytes = 2048;
+constexpr int kMostShares = 64;
 
 constexpr uint32_t mixed(uint32_t word, int64_t position) {
   word += static_cast<uint32_t>(position) * 0x61c88647u;
@@ -97,6 +98,11 @@ class Block {
     Bits smallest = ~Bits{};
 
     const auto add_row = [&](const Element* row, int64_t first) INLINED {
+      // The processor's own prefetching stops at each page, and during a block's epilogue.
+      for (size_t line = 0; line < kBuckets * sizeof(Element); line += 64) {
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + line + kAheadBytes));
+      }
       UNROLLED
       for (int part = 0; part < kVectors; ++part) {
         Vector x = load<Format>(row, part * kWidth, kWidth);
@@ -182,19 +188,18 @@ void add_integers(const FingerprintOperand& operand, int64_t first, int64_t last
   totals.hash += hash;
 }
 
-void fingerprint_one(const FingerprintOperand& operand, int threads, double* result) {
+void add_share(const FingerprintOperand& operand, int64_t share, int64_t shares, Totals& totals) {
   static constexpr void (*by_type[])(const FingerprintOperand&, int64_t, int64_t, Totals&) = {
       add_floats<Float32>,  add_floats<Float64>,   add_floats<BFloat16>,  add_floats<Float16>,
       add_integers<int8_t>, add_integers<int16_t>, add_integers<int32_t>, add_integers<int64_t>};
   const int64_t blocks = divide_up(operand.size, kBlock);
-  const int64_t shares =
-      std::clamp<int64_t>(blocks / kBlocksPerThread, 1, std::min(threads, kMostThreads));
-  Totals totals[kMostThreads];
-  parallel_for(static_cast<int>(shares), [&](int64_t share) {
-    totals[share] = {};
-    by_type[operand.type](operand, blocks * share / shares, blocks * (share + 1) / shares,
-                          totals[share]);
-  });
+  totals = {};
+  if (blocks > 0) {
+    by_type[operand.type](operand, blocks * share / shares, blocks * (share + 1) / shares, totals);
+  }
+}
+
+void join(const Totals* totals, int64_t shares, double* result) {
   uint32_t hash = 0;
   for (int64_t share = 0; share < shares; ++share) {
     for (int bucket = 0; bucket < kBuckets; ++bucket) {
@@ -209,10 +214,33 @@ void fingerprint_one(const FingerprintOperand& operand, int threads, double* res
 
 }  // namespace
 
+// Threads are woken once for a group of operands. An operand's shares depend on its size alone, so
+// that its sums do not depend on the others in the call.
 void fingerprint(const FingerprintOperand* operands, int count, int threads, double* results) {
-  for (int index = 0; index < count; ++index) {
-    if (operands[index].size > 0) {
-      fingerprint_one(operands[index], threads, results + index * (kBuckets + 3));
+  Totals totals[kMostShares];
+  int64_t firsts[kMostShares + 1] = {0};
+  for (int size = 0; count > 0; operands += size, results += size * (kBuckets + 3), count -= size) {
+    int64_t most = 1;
+    for (size = 0; size < count; ++size) {
+      const int64_t shares = std::clamp<int64_t>(operands[size].size / (kBlock * kBlocksPerThread),
+                                                 1, std::min(threads, kMostShares));
+      if (firsts[size] + shares > kMostShares) {
+        break;
+      }
+      firsts[size + 1] = firsts[size] + shares;
+      most = std::max(most, shares);
+    }
+    parallel_for(static_cast<int>(most), [&](int64_t share) {
+      // The latest tensors are the likeliest to be in cache still.
+      for (int index = size - 1; index >= 0; --index) {
+        if (const int64_t shares = firsts[index + 1] - firsts[index]; share < shares) {
+          add_share(operands[index], share, shares, totals[firsts[index] + share]);
+        }
+      }
+    });
+    for (int index = 0; index < size; ++index) {
+      join(totals + firsts[index], firsts[index + 1] - firsts[index],
+           results + index * (kBuckets + 3));
     }
   }
 }

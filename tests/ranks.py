@@ -59,6 +59,8 @@ def run_cases(cases):
             outcomes[name] = "passed"
         except Exception:
             outcomes[name] = traceback.format_exc()
+            # If the other process now waits in vain, this is all that will be left.
+            print(name, outcomes[name], file=sys.stderr, flush=True)
         # The next case may replace files that the other process is still reading.
         dist.barrier()
     Path(f"{rank}.json").write_text(json.dumps(outcomes))

@@ -6,10 +6,12 @@ of their code. The machinery of torch and other libraries stays shut.
 """
 
 import argparse
+import ast
 import collections
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -75,7 +77,7 @@ class Kind:
         self.cls, self.base = cls, base
         self.is_object = base is object
         self._has_dict = cls.__dictoffset__ != 0
-        self._slots: dict[str, Any] = {
+        self.slots: dict[str, Any] = {
             name: member
             for each in cls.__mro__
             if "__slots__" in vars(each) or each is collections.defaultdict
@@ -91,10 +93,10 @@ class Kind:
         else:
             values = [] if base is object else list(base.__iter__(value))
             keys = (value.maxlen,) if base is collections.deque else ()
-        if not (self._has_dict or self._slots):
+        if not (self._has_dict or self.slots):
             return Contents(values, keys)
         attributes = _dict_of(value).copy() if self._has_dict else {}
-        for name, slot in self._slots.items():
+        for name, slot in self.slots.items():
             with contextlib.suppress(AttributeError):
                 attributes[name] = slot.__get__(value)
         return Contents([*values, *attributes.values()], keys, list(attributes))
@@ -107,7 +109,7 @@ class Kind:
         elif base not in (object, tuple):
             base.__init__(value, items, *contents.keys)
         attributes = contents.attributes()
-        for name, slot in self._slots.items():
+        for name, slot in self.slots.items():
             if name in attributes:
                 slot.__set__(value, attributes.pop(name))
             else:
@@ -206,6 +208,22 @@ class MethodKind(Kind):
         return types.MethodType(*contents.values)
 
 
+class CountKind(Kind):
+    """An ``itertools.count`` cannot be set, so it is made again as a tuple is."""
+
+    def __init__(self) -> None:
+        self.cls, self.base, self.is_object = itertools.count, tuple, False
+
+    def read(self, value: Any) -> Contents:
+        return Contents([repr(value)])
+
+    def write(self, value: Any, contents: Contents) -> None:
+        """It keeps its count."""
+
+    def make(self, contents: Contents) -> Any:
+        return itertools.count(*ast.literal_eval(contents.values[0][len("count(") : -1] + ","))
+
+
 class Variables:
     """Those of a function's globals that it names, and the cells of its closure."""
 
@@ -243,6 +261,8 @@ class VariablesKind(Kind):
 def _kind_of(cls: Any, machinery: bool = False) -> Kind | None:
     if issubclass(cls, nn.Module):
         return (ScriptedKind if issubclass(cls, torch.jit.ScriptModule) else ModuleKind)(cls)
+    if cls is itertools.count:
+        return CountKind()
     if cls is Variables:
         return VariablesKind()
     if cls in ATOMS or issubclass(cls, Tensor | type | enum.Enum | types.ModuleType):
@@ -345,11 +365,14 @@ def is_installed(definition: Any) -> bool:
 def _mapped(
     value: Any, visit: Callable[[Any], Any], shut: Any, results: dict[int, Any], objects: int
 ) -> Any:
-    if (cls := type(value)) is Tensor or cls in ATOMS:
+    if (cls := type(value)) in ATOMS or issubclass(cls, Tensor):
         return visit(value)
-    if cls is tuple:  # The arguments of each operator in a prediction come this way.
+    # The arguments of each operator in a prediction come this way.
+    if cls is tuple:
         items = [_mapped(each, visit, shut, results, objects) for each in value]
         return tuple(items) if any(map(operator.is_not, items, value)) else value
+    if cls is dict and not value:
+        return value
     kind = kind_of(cls)
     if kind is None or issubclass(cls, shut):
         return visit(value)

@@ -1,5 +1,4 @@
 import errno
-import itertools
 import json
 import os
 import pickle
@@ -299,7 +298,7 @@ def test_the_steps_before_memory_ran_out_are_saved(monkeypatch, refused, precisi
             )
         return objective(run, *batch)
 
-    calls = itertools.count()
+    calls = iter(range(9))
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "objective", exhausting_in_backward)
         line = refused("text.txt", *TINY, "--precision", precision, "--out", "run")

@@ -268,11 +268,13 @@ def activation_memory_is_flat_under_fsdp():
         model = ReversibleTransformer(11, 16, 2, 64, depth, memory=memory)
         fsdp(lambda model: model.stack.blocks)(model)
         tokens = torch.randint(11, (16, 64))
-        return peak_bytes(lambda: model(tokens, tokens).loss.backward())
+        # Gloo's own thread frees a collective's buffers, sometimes late.
+        return min(peak_bytes(lambda: model(tokens, tokens).loss.backward()) for _ in range(3))
 
-    shallow, deep = peak(2, Invert()), peak(12, Invert())
+    # All before any assertion, or the other process would wait for this one's collectives.
+    shallow, deep, stored = peak(2, Invert()), peak(12, Invert()), peak(12, Store())
     assert deep <= 1.05 * shallow
-    assert peak(12, Store()) > 4 * deep
+    assert stored > 4 * deep
 
 
 WRAPPERS = {"ddp": ddp(), "fsdp2": fsdp(lambda model: [], reshard_after_forward=True)}

@@ -223,6 +223,7 @@ def test_a_lazy_layer_with_a_hook_of_its_own(like_plain):
     def initialise(module, args):
         module.weight.materialize((WIDTH, args[0].shape[1]))
         nn.init.normal_(module.weight, std=0.1)
+        nn.init.normal_(module.bias)
         vars(module).pop("handle").remove()
 
     def scenario(model, x):

@@ -40,6 +40,22 @@ def test_an_unused_side_loss_does_not_keep_the_model(replaying_stack):
     assert not any(each() is not None for each in weights)
 
 
+def test_a_list_that_the_user_has_replaced_is_freed(replaying_stack):
+    class Collecting(nn.Linear):
+        def forward(self, x):
+            self.maps.append(x.detach().sin())
+            return super().forward(x)
+
+    model = replaying_stack(pairs_of(lambda: Collecting(WIDTH, WIDTH)))
+    maps = []
+    for _ in range(2):
+        for branch in branches_of(model):
+            branch.maps = []
+        assert not any(each() is not None for each in maps)
+        model(sample()).sum().backward()
+        maps = [weakref.ref(branch.maps[0]) for branch in branches_of(model)]
+
+
 def test_features_that_a_hook_holds_do_not_keep_the_model(replaying_stack):
     def train():
         model, features = replaying_stack(pairs_of()), []
@@ -146,6 +162,7 @@ def test_an_interrupt_at_any_line_leaves_nothing_behind(replaying_stack, in_back
             list(branch[0]._forward_hooks.values()),
             torch._C._autograd._top_saved_tensors_default_hooks(True),
             torch.is_grad_enabled(),
+            torch._C._is_torch_function_all_disabled(),
             torch.is_autocast_cache_enabled(),
         )
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -233,7 +235,7 @@ def test_an_outer_hook_that_changes_the_dtype_is_refused():
         y.sum().backward()
 
 
-@pytest.mark.parametrize("way", ["closure", "partial", "method"])
+@pytest.mark.parametrize("way", ["closure", "partial", "method", "weak proxy"])
 def test_a_module_that_a_branch_reaches_through_a_function(like_plain, way):
     def scenario(model, x):
         norm = model.norm = nn.BatchNorm1d(WIDTH).double()
@@ -241,9 +243,10 @@ def test_a_module_that_a_branch_reaches_through_a_function(like_plain, way):
             "closure": lambda y: model.norm(y),
             "partial": functools.partial(norm),
             "method": norm.forward,
+            "weak proxy": weakref.proxy(norm),
         }
         for branch in branches_of(model):
-            branch.linear.reach = reach[way]
+            vars(branch.linear)["reach"] = reach[way]
         return two_steps(model, x)
 
     like_plain(pairs_of(lambda: Lambda(lambda f, x: f.reach(f(x)).tanh())), scenario)
@@ -268,7 +271,7 @@ def test_many_counters_a_large_array_and_a_view_of_a_buffer(like_plain):
         def forward(self, x):
             for expert in x.argmax(1).tolist():
                 self.loads[expert] += 1
-            self.table[0] += 1
+            self.table[0] += next(self.count)
             self.mean.lerp_(x.detach().mean(0), 0.1)
             return super().forward(x - self.statistics[1]).tanh()
 
@@ -276,7 +279,7 @@ def test_many_counters_a_large_array_and_a_view_of_a_buffer(like_plain):
         for branch in branches_of(model):
             branch.loads, branch.table = [torch.zeros(()) for _ in range(99)], np.zeros(2**20)
             branch.register_buffer("statistics", torch.ones(2, WIDTH).double())
-            branch.mean = branch.statistics[1]
+            branch.mean, branch.count = branch.statistics[1], itertools.count(1, 2)
         two_steps(model, x)
         return [(branch.loads, branch.table[0]) for branch in branches_of(model)]
 
@@ -291,3 +294,39 @@ def test_a_cached_parametrisation_of_a_shared_weight(like_plain):
         loss_of(y).backward()
 
     like_plain([(mlp(),) * 2] * 2, scenario)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own: setattr(own, "scale", own.scale * 1.5),
+        lambda own: setattr(own.config, "scale", own.config.scale * 1.5),
+        lambda own: own.names.update({key + "s": own.names.pop(key) for key in list(own.names)}),
+        lambda own: own.extras.append(1),
+        lambda own: setattr(own, "bias", nn.Parameter(own.bias * 2)),
+    ],
+    ids=["attribute", "configuration", "key", "list", "weight"],
+)
+def test_an_option_that_changes_after_many_like_calls(like_plain, change):
+    class Configured(Branch):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.config = 0.5, types.SimpleNamespace(scale=0.5)
+            self.names, self.extras, self.side = {"a": None}, [], None
+
+        def forward(self, x):
+            self.side = True
+            scale = self.scale * self.config.scale * len(min(self.names)) + len(self.extras)
+            return (super().forward(x) * scale).tanh()
+
+    def scenario(model, x):
+        for step in range(4):
+            loss = loss_of(model(x))
+            for branch in branches_of(model):
+                branch.side = None
+                if step == 2:
+                    change(branch)
+            loss.backward()
+            assert all(branch.side is None for branch in branches_of(model))
+
+    like_plain(pairs_of(Configured, 1), scenario)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import itertools
 import pickle
 import warnings
 import weakref
@@ -227,7 +226,7 @@ def test_data_parallel_is_refused():
 
 
 def noisy():
-    model, count = causal(), itertools.count(1)
+    model, count = causal(), iter(range(1, 99))
     norm = model.model.layers[2].input_layernorm
     norm.register_forward_hook(lambda m, a, y: y * next(count))
     return model

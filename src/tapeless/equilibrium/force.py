@@ -70,7 +70,7 @@ class Force:
         self._habits = habits_of(modules[0]) if modules else Habits()
         self._mode = modules[0].training if modules else True
         is_first = not dry_run.state.is_active and self._mode not in self._habits.modes
-        self._moment = Moment(snapshot, self._habits, is_first=is_first, holds=True)
+        self._moment = Moment.holding(snapshot, self._habits, is_first=is_first)
         # Whether its calls have been seen to change nothing, and whether they are in `repeatedly`.
         self._is_pure: bool | None = False if self._hooks or self._moment.copies() else None
         self._is_rewound = False
@@ -162,7 +162,7 @@ class Force:
         return value
 
     def _rewind(self, undos: Undos) -> dict[int, Any]:
-        return self._moment.rewind(undos, in_graph=True).objects
+        return self._moment.rewind(undos, in_graph=True)
 
     def _call(self, z: Tensor, x: Tensor, keywords: dict[str, Any] | None = None) -> Tensor:
         versions = version_of(z), version_of(x)

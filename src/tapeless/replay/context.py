@@ -2,26 +2,32 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
+from tapeless import trees
 from tapeless.ops.stream import has_values
-from tapeless.replay import hooks
+from tapeless.replay import hooks, locks
 from tapeless.replay.hooks import Hooks
-from tapeless.replay.moment import Moment, Rewound
+from tapeless.replay.moment import Moment, Walk, read_code
+from tapeless.replay.outline import Outline
 from tapeless.replay.randomness import RandomState, has_other_threads
-from tapeless.replay.reach import reach_of
+from tapeless.replay.reach import is_caching_weights, reach_of
 from tapeless.replay.saved import Capture
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
-from tapeless.replay.tensors import habits_of
+from tapeless.replay.tensors import Habits, habits_of
+from tapeless.snapshot import Place, Snapshot
 from tapeless.undoing import Undos, set_attribute
 
-# DataParallel's replicas share their tables of hooks, and every module shares the global ones.
-_HOOKS_LOCK: Any = threading.RLock()
+# By a step's module, the latest walk of it that has an outline.
+_walks = WeakIdKeyDictionary()
+# A try that finds none costs a second walk.
+_CALLS_BETWEEN_TRIES = 16
 
 
 class Context:
@@ -36,34 +42,40 @@ class Context:
         capture: Capture,
     ) -> None:
         self._settings = settings
-        self._lock = _lock_for(step)
-        _hold(undos, self._lock)
-        root, kwargs = step.root, dict(step.kwargs)
-        self.roots = id(step.module), id(root), id(kwargs)
-        self.habits = habits_of(step.module)
-        snapshot, shut, borrowed = reach_of(step.module, root, [kwargs, *settings.function_modes])
-        tensors = [*state, *(each for each, _ in snapshot.tensors.values())]
-        devices = {each.device for each in tensors} if has_values(state[0]) else ()
-        self.random_state = RandomState(devices)
-        modules = [each for each in snapshot.holders.values() if isinstance(each.value, nn.Module)]
+        self._lock = locks.lock_for(step)
+        locks.hold(undos, self._lock)
+        self.habits = habits = habits_of(step.module)
         self.hooks: Hooks | None = None
-        hooked = [each for each in modules if any(hooks.tables_of(each.value))]
-        if hooked or any(hooks.global_tables()):
-            uncalled = step.module if step.owner is None else None
-            modules_ = [each.value for each in hooked]
-            self.hooks = Hooks(undos, modules_, uncalled, self.random_state, settings)
-            self.hooks.serve(undos, capture)
-            for each in hooked:
-                snapshot.take(each.value, each.kind)
-        self._lazy = [each.value for each in hooked if hooks.has_lazy_tensors(each.value)]
-        self._mode = step.module.training if has_values(state[0]) else None
-        is_first = self._mode is not None and self._mode not in self.habits.modes
-        self.moment = Moment(snapshot, self.habits, state=state, shut=shut, is_first=is_first)
+        self._lazy: list[nn.Module] = []
+        is_real = has_values(state[0])
+        kwargs = dict(step.kwargs)
+        self.roots = id(step.module), id(step.root), id(kwargs)
+        self._options = kwargs if trees.ATOMS.issuperset(map(type, kwargs.values())) else None
+        others = [*settings.function_modes, *([kwargs] if self._options is None else ())]
+        borrowed: Container[int] = ()
+        if (known := _shared_walk(step, state, others, habits)) is not None:
+            shared, snapshot, tensors = known
+            self.random_state = _random_state(state, tensors | snapshot.tensors, is_real)
+            walk = Walk(snapshot, habits, state=state)
+        else:
+            shared, tensors = None, {}
+            snapshot, shut, borrowed = reach_of(step.module, step.root, others)
+            self.random_state = _random_state(state, snapshot.tensors, is_real)
+            self._relay_hooks(undos, step, snapshot, capture)
+            read_code(snapshot, habits)
+            walk = Walk(snapshot, habits, state=state, shut=shut)
+        tensors |= snapshot.tensors
+        self._mode = step.module.training if is_real else None
+        is_first = self._mode is not None and self._mode not in habits.modes
+        self.moment = Moment(walk, tensors, habits, state=state, is_first=is_first, shared=shared)
         self.moment.borrowed = borrowed
+        if shared is not None and shared[1].has_containers():
+            undos.append(functools.partial(_drop_if_changed, step.module, habits))
         self._next_handle = RemovableHandle.next_id
 
     def seal(self) -> None:
-        self.has_drawn = self.random_state.has_advanced()
+        # Without other threads it does no harm to rewind.
+        self.may_have_drawn = not has_other_threads() or self.random_state.has_advanced()
         self._registers_hooks = RemovableHandle.next_id != self._next_handle
         while self._lazy:
             self.moment.accept_attributes(self._lazy.pop())
@@ -75,9 +87,9 @@ class Context:
 
     def rewind(
         self, undos: Undos, state: Sequence[Tensor], capture: Capture, *, draws: bool
-    ) -> tuple[nn.Module, nn.Module, dict[str, Any], Rewound]:
+    ) -> tuple[nn.Module, nn.Module, dict[str, Any], dict[int, Any]]:
         """The step's module, its root and its arguments, as the first call found them."""
-        _hold(undos, self._lock)
+        locks.hold(undos, self._lock)
         if draws:
             self.random_state.apply(undos)
         self._settings.apply(undos)
@@ -88,24 +100,64 @@ class Context:
         rewound = self.moment.rewind(undos, state)
         if self._registers_hooks:
             remove_new_hooks(undos)
-        module, root, kwargs = (rewound.objects[key] for key in self.roots)
-        return module, root, kwargs, rewound
+        module, root, kwargs = self.roots
+        if self._options is not None:
+            return rewound[module], rewound[root], self._options.copy(), rewound
+        return rewound[module], rewound[root], rewound[kwargs], rewound
+
+    def _relay_hooks(self, undos: Undos, step: Step, snapshot: Snapshot, capture: Capture) -> None:
+        modules = (each for each in snapshot.holders.values() if isinstance(each.value, nn.Module))
+        hooked = {each.value: each.kind for each in modules if any(hooks.tables_of(each.value))}
+        if hooked or any(hooks.global_tables()):
+            uncalled = step.module if step.owner is None else None
+            self.hooks = Hooks(undos, list(hooked), uncalled, self.random_state, self._settings)
+            self.hooks.serve(undos, capture)
+            for module, kind in hooked.items():
+                snapshot.take(module, kind)
+            self._lazy += filter(hooks.has_lazy_tensors, hooked)
 
 
-def _lock_for(step: Step) -> Any:
-    """Threads that share a module take turns, as its state is swapped while one runs it."""
-    # An enclosing step holds the lock, and may wait for this one's backward on another thread.
-    if not has_other_threads() or _HOOKS_LOCK._is_owned():
+def _shared_walk(
+    step: Step, state: Sequence[Tensor], others: list[Any], habits: Habits
+) -> tuple[tuple[Walk, Outline], Snapshot, dict[int, tuple[Tensor, Place]]] | None:
+    """That of the modules, a snapshot of ``others``, and the modules' tensors.
+
+    None unless both are plain, and have nothing in common.
+    """
+    if habits.calls_to_skip or any(hooks.global_tables()) or is_caching_weights():
+        habits.calls_to_skip = max(habits.calls_to_skip - 1, 0)
         return None
-    tables = [table for each in step.root.modules() for table in hooks.tables_of(each)]
-    return _HOOKS_LOCK if any((*tables, *hooks.global_tables())) else habits_of(step.module).lock
+    arguments = Snapshot(others)
+    kinds = {each.kind.cls for each in arguments.holders.values()}
+    if arguments.functions or not kinds <= {dict, list, tuple}:
+        return None
+    shared = _walks.get(step.module)
+    found = shared[1].find() if shared is not None and shared[1].is_of(step.root) else None
+    if found is None:
+        _walks.pop(step.module, None)
+        snapshot, shut, _ = reach_of(step.module, step.root, ())
+        if (outline := Outline.of(snapshot, shut)) is None or (found := outline.find()) is None:
+            habits.calls_to_skip = _CALLS_BETWEEN_TRIES
+            return None
+        read_code(snapshot, habits)
+        shared = _walks[step.module] = Walk(snapshot, habits, shut=shut), outline
+    if not found.keys().isdisjoint((*arguments.holders, *arguments.tensors, *map(id, state))):
+        return None
+    return shared, arguments, shared[1].tensors(found)
 
 
-def _hold(undos: Undos, lock: Any) -> None:
-    if lock is not None:
-        held: list[bool] = []
-        undos.append(lambda: held and held.pop() and lock.release())
-        held.append(lock.acquire())
+def _drop_if_changed(module: nn.Module, habits: Habits) -> None:
+    """The outline would hold whatever a call has put in one of the module's lists."""
+    if (shared := _walks.get(module)) is not None and shared[1].find() is None:
+        del _walks[module]
+        habits.calls_to_skip = _CALLS_BETWEEN_TRIES
+
+
+def _random_state(
+    state: Sequence[Tensor], tensors: dict[int, tuple[Tensor, Place]], is_real: bool
+) -> RandomState:
+    devices = {each.device for each in state} | {each.device for each, _ in tensors.values()}
+    return RandomState(devices if is_real else ())
 
 
 def remove_new_hooks(undos: Undos) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +45,11 @@ class Form(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     strides: tuple[int, ...]
+    is_packed: bool
+    """Whether its elements fill a stretch of memory, in whatever order."""
 
 
-Forms = list[list[Form] | None]
+Forms = list[tuple[Form, ...] | None]
 """For each tensor, those of its dense parts. None for one that is left out."""
 
 
@@ -60,22 +64,36 @@ class Evidence:
         """For each part in turn. One that is there twice is read once."""
         parts: list[Tensor] = []
         strides: list[tuple[int, ...]] = []
-        known: dict[tuple[Any, ...], int] = {}
-        for index, tensor in enumerate(tensors):
-            dense = () if tensor is None else _dense_parts(tensor) or ()
-            forms = [Form(each.shape, each.dtype, each.stride()) for each in dense]
-            self.forms.append(forms or None)
-            if not forms:
+        known: dict[object, int] = {}
+        for tensor, model in zip(tensors, first.forms if first else repeat(None), strict=False):
+            if tensor is None or not (dense := _dense_parts(tensor)):
+                self.forms.append(None)
                 continue
-            model = first.forms[index] if first is not None else None
-            for part, form, wanted in zip(dense, forms, _like(forms, model), strict=True):
-                is_whole = form.strides == wanted and part.is_contiguous()
-                key = (part.data_ptr(), part.numel(), form.dtype) if is_whole else (len(parts),)
+            forms = _form_of(dense[0].shape, dense[0].dtype, dense[0].stride())
+            for part in dense[1:]:
+                forms += _form_of(part.shape, part.dtype, part.stride())
+            self.forms.append(forms)
+            wanted = forms if model is None or model is forms else _like(forms, model)
+            for index, part in enumerate(dense):
+                form, key = forms[index], object()
+                if form.is_packed and form is wanted[index]:
+                    key = part.data_ptr(), part.numel(), form.dtype
                 self.rows.append(row := known.setdefault(key, len(parts)))
                 if row == len(parts):
                     parts.append(part)
-                    strides.append(wanted)
+                    strides.append(wanted[index].strides)
         self.table = fingerprint.fingerprints(parts, strides)
+
+    def is_identical_to(self, first: "Evidence", count: int | None) -> bool:
+        """In the first ``count`` tensors. False too if that cannot be told without waiting."""
+        mine, theirs = self.table, first.table
+        if isinstance(mine, Tensor) or isinstance(theirs, Tensor):
+            return False
+        return (
+            self.forms[:count] == first.forms[:count]
+            and self.rows == first.rows[: len(self.rows)]
+            and mine.tobytes() == theirs[: len(mine)].tobytes()
+        )
 
     def rows_by_tensor(self) -> list[list[int]]:
         supply = iter(self.rows)
@@ -83,6 +101,8 @@ class Evidence:
 
 
 def is_readable(tensor: Tensor) -> bool:
+    if fingerprint.is_ordinary(tensor):
+        return True
     return not has_kernels(tensor) or fingerprint.dense_parts(tensor) is not None
 
 
@@ -91,7 +111,7 @@ def differs_in_form(first: Evidence, second: Evidence, places: Iterable[int]) ->
     if first.forms == second.forms:
         return None
 
-    def outline(forms: list[Form] | None) -> object:
+    def outline(forms: tuple[Form, ...] | None) -> object:
         return [each[:2] for each in forms or ()]
 
     pairs = ((place, first.forms[place], second.forms[place]) for place in places)
@@ -172,12 +192,22 @@ def _saved_fields(kind: Any) -> list[str]:
     return [name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW)]
 
 
+# Like layers then share theirs, and leave less for the collector to walk.
+@functools.lru_cache(maxsize=1024)
+def _form_of(shape: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> tuple[Form, ...]:
+    spans = sorted((step, size) for step, size in zip(strides, shape, strict=True) if size > 1)
+    expected = accumulate((size for _, size in spans), operator.mul, initial=1)
+    is_packed = all(step == wanted for (step, _), wanted in zip(spans, expected, strict=False))
+    return (Form(shape, dtype, strides, is_packed),)
+
+
 def _dense_parts(tensor: Tensor) -> list[Tensor] | None:
+    if fingerprint.is_ordinary(tensor):
+        return [tensor]
     return fingerprint.dense_parts(tensor) if has_kernels(tensor) else None
 
 
-def _like(forms: list[Form], model: list[Form] | None) -> list[tuple[int, ...]]:
+def _like(forms: tuple[Form, ...], model: tuple[Form, ...]) -> tuple[Form, ...]:
     """Another kernel may give the same values in another layout."""
-    if model is None or forms == model or [f.shape for f in forms] != [f.shape for f in model]:
-        return [each.strides for each in forms]
-    return [each.strides for each in model]
+    is_alike = forms != model and [f.shape for f in forms] == [f.shape for f in model]
+    return model if is_alike else forms

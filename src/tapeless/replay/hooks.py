@@ -52,7 +52,8 @@ def global_tables() -> list[Table]:
 
 
 def has_lazy_tensors(module: nn.Module) -> bool:
-    return any(map(is_lazy, (*module._parameters.values(), *module._buffers.values())))
+    own = (*module._parameters.values(), *module._buffers.values())
+    return any(each is not None and is_lazy(each) for each in own)
 
 
 class _Session:
@@ -266,7 +267,7 @@ class Hooks:
     def _wrap(self, undos: Undos, tables: Sequence[Table], relays: list[_Relay]) -> None:
         for table, where in zip(tables, ("forward pre-hook", "forward hook"), strict=True):
             for key, hook in list(table.items()):
-                if _is_a_users(hook):
+                if is_a_users(hook):
                     relays.append(relay := _Relay(hook, self._session, where))
                     undos.append(functools.partial(relay.unwrap, table, key, hook))
                     table[key] = relay
@@ -344,12 +345,12 @@ def _function_of(hook: Any) -> Any:
 def _moment_of(hooks: Sequence[Any]) -> Moment | None:
     """Of all that they are bound to."""
     functions = list(map(unwrapped, hooks))
-    if not (functions := [each for each in functions if _is_a_users(each)]):
+    if not (functions := [each for each in functions if is_a_users(each)]):
         return None
-    return Moment(Snapshot(functions, code=True), habits_of(_code_of(functions[0])), holds=True)
+    return Moment.holding(Snapshot(functions, code=True), habits_of(_code_of(functions[0])))
 
 
-def _is_a_users(hook: Any) -> bool:
+def is_a_users(hook: Any) -> bool:
     module = str(getattr(_function_of(hook), "__module__", ""))
     return hook is not None and not module.startswith(_MACHINERY)
 

@@ -42,12 +42,17 @@ class RandomState:
 
     def has_advanced(self) -> bool:
         """Whether any of the generators has been used since."""
+        if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+            return self._differs()
         # The states are real tensors, whatever modes the step runs under.
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            pairs = [(self._cpu.get_state(), torch.default_generator.get_state())]
-            for device, state in self._accelerators:
-                pairs.append((state, torch.get_device_module(device).get_rng_state(device)))
-            return any(then.numpy().tobytes() != now.numpy().tobytes() for then, now in pairs)
+            return self._differs()
+
+    def _differs(self) -> bool:
+        pairs = [(self._cpu.get_state(), torch.default_generator.get_state())]
+        for device, state in self._accelerators:
+            pairs.append((state, torch.get_device_module(device).get_rng_state(device)))
+        return any(then.numpy().tobytes() != now.numpy().tobytes() for then, now in pairs)
 
     def set(self) -> None:
         torch.default_generator.set_state(self._cpu.get_state())

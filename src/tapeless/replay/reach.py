@@ -1,6 +1,8 @@
 """The objects that a step can read and change."""
 
+import contextlib
 import types
+import weakref
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
@@ -27,7 +29,7 @@ def reach_of(module: nn.Module, root: nn.Module, others: Iterable[object]) -> Re
     """``root`` is the module or its owner. ``others`` are the arguments, and the like."""
     # An owner's other parts do not run, and an optimizer may have stepped them by backward.
     shut = [] if root is module else [each for each in root.children() if each is not module]
-    roots = [root, *others, *[_PARAMETRIZE_CACHE] * bool(parametrize._cache_enabled)]
+    roots = [root, *others, *[_PARAMETRIZE_CACHE] * is_caching_weights()]
     snapshot = Snapshot()
     snapshot.include(roots, list(map(id, shut)))
     if not snapshot.functions:
@@ -37,10 +39,14 @@ def reach_of(module: nn.Module, root: nn.Module, others: Iterable[object]) -> Re
     return Reach(snapshot, shut, snapshot.tensors.keys() - own)
 
 
+def is_caching_weights() -> bool:
+    return parametrize._cache_enabled > 0
+
+
 def _include_bound(
     snapshot: Snapshot, root: nn.Module, shut: list[nn.Module], habits: Habits
 ) -> list[nn.Module]:
-    """What the step's methods and partials are bound to, and the modules that its functions name.
+    """What its methods, partials and weak references lead to, and modules that its functions name.
 
     Of a module that the step is itself inside, only the parts that the function names are taken.
     The others are returned.
@@ -50,7 +56,13 @@ def _include_bound(
         if place.is_hook():
             continue
         code = getattr(function, "__code__", None)
-        if type(function) is not types.FunctionType:
+        if type(function) is weakref.ReferenceType:
+            bound = [function()]
+        elif type(function) is weakref.CallableProxyType:
+            bound = []
+            with contextlib.suppress(ReferenceError):
+                bound.append(function.__repr__.__self__)  # type: ignore[attr-defined]
+        elif type(function) is not types.FunctionType:
             bound = trees.bound_to(function)
         elif trees.is_a_librarys(function):
             continue

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +13,10 @@ from tapeless.replay import evidence, hooks, randomness, saved, sharding
 from tapeless.replay.context import Context
 from tapeless.replay.diagnosis import Circumstances, Comparison, explain
 from tapeless.replay.evidence import Evidence
-from tapeless.replay.moment import Rewound
 from tapeless.replay.saved import Capture, Handle
 from tapeless.replay.settings import Settings, dispatch_modes
 from tapeless.replay.step import Step
-from tapeless.replay.tensors import Habits
+from tapeless.replay.tensors import Habits, Watched
 from tapeless.replay.verification import Verifier
 from tapeless.snapshot import Snapshot
 from tapeless.trees import tensors_in
@@ -94,13 +93,10 @@ class Record:
         context.seal()
         own, kept = capture.split()
         watched = context.moment.tensors.values()
-        # What the modules and the arguments hold costs nothing to keep.
-        residents = {saved.memory_of(each.tensor): each for each in watched}
         self._handles: saved.References = []
-        for handle in own:
+        for handle, resident in zip(own, _residents(own, context.moment.tensors), strict=True):
             tensor = handle.tensor
             assert tensor is not None
-            resident = residents.get(saved.memory_of(tensor))
             if resident or saved.is_free_to_keep(tensor) or not evidence.is_readable(tensor):
                 handle.what = None if resident is None else resident.describe
                 kept.append(handle)
@@ -123,9 +119,10 @@ class Record:
     def _inside(self, capture: Capture, own: list[Handle]) -> list[Tensor | None]:
         """The saved tensors that are not kept, and the results of the hooks that change things."""
         saves = zip(self._handles, own, strict=True)
-        calls = (each for each in capture.hook_calls if not each.hook.keeps_saves())
-        results = (tensor for each in calls for tensor in each.results)
-        return [*(handle.tensor if wanted else None for wanted, handle in saves), *results]
+        tensors = [handle.tensor if wanted else None for wanted, handle in saves]
+        for call in capture.hook_calls:
+            tensors += () if call.hook.keeps_saves() else call.results
+        return tensors
 
     def _needs_random_state(self, state: Sequence[Tensor]) -> bool:
         if self._draws is None:
@@ -133,7 +130,7 @@ class Record:
             if context.habits.draws or not randomness.has_other_threads():
                 return True
             # The generator may have been advanced by one of those threads.
-            self._draws = context.habits.draws = context.has_drawn and randomness.draws(
+            self._draws = context.habits.draws = context.may_have_drawn and randomness.draws(
                 lambda: undoing(self._run_again, Capture(self._name), state, False, False)
             )
         return self._draws
@@ -149,13 +146,13 @@ class Record:
 
     def _run_again(
         self, undos: Undos, capture: Capture, state: Sequence[Tensor], fill: bool, draws: bool
-    ) -> tuple[list[Tensor], Any, Rewound]:
+    ) -> tuple[list[Tensor], Any, dict[int, Any]]:
         pairs = zip(state, self._requires_grad, strict=True)
         inputs = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
         inputs = [inputs[place] for place in self._first_places]
         module, root, kwargs, rewound = self._context.rewind(undos, inputs, capture, draws=draws)
         if not fill:
-            sharding.reshard_afterwards(undos, rewound.objects.values())
+            sharding.reshard_afterwards(undos, rewound.values())
         step = self._kind(
             self._name, module, root if self._has_owner else None, self._function, kwargs
         )
@@ -207,6 +204,8 @@ class Record:
         first, count = self._evidence, len(self._evidence.forms)
         tensors = [*ends, *(inside if fill else ()), *[None] * count][:count]
         second = Evidence(tensors, first)
+        if second.is_identical_to(first, None if fill else len(ends)):
+            return
         inputs, outputs = range(self._counts[0]), range(self._counts[0], len(ends))
         comparison = Comparison(
             self._name,
@@ -238,12 +237,12 @@ class Record:
         capture: Capture,
         own: list[Handle],
         outputs: list[Tensor],
-        rewound: Rewound,
+        rewound: dict[int, Any],
         nodes: range,
     ) -> Circumstances:
         """Adds where in the replay each of the tensors that are compared came from."""
         # A side loss has nodes that the output does not lead to.
-        left = Snapshot(rewound.objects[key] for key in self._context.roots).tensors.values()
+        left = Snapshot(map(rewound.get, self._context.roots)).tensors.values()
         saves = [each.tensor for each in capture.handles if each.tensor is not None]
         savers = evidence.savers([*outputs, *saves, *(each for each, _ in left)], nodes)
         times = {handle: time for time, handle in enumerate(capture.handles)}
@@ -258,6 +257,22 @@ class Record:
         for place, call in enumerate(by_result, start=sum(self._counts) + len(own)):
             known.times[place], known.hooks[place] = call.handles.stop - 0.5, str(call.hook)
         return known
+
+
+def _residents(handles: list[Handle], watched: dict[int, Watched]) -> Iterator[Watched | None]:
+    """For each, the tensor of the modules or the arguments whose memory it is: free to keep."""
+    by_memory: dict[int, Watched] | None = None
+    has_cut = any(map(Watched.is_cut, watched.values()))
+    for handle in handles:
+        tensor = handle.tensor
+        assert tensor is not None
+        base = tensor._base
+        resident = watched.get(id(tensor if base is None else base))
+        if resident is None and (has_cut or not tensor.requires_grad):
+            if by_memory is None:
+                by_memory = {saved.memory_of(each.tensor): each for each in watched.values()}
+            resident = by_memory.get(saved.memory_of(tensor))
+        yield resident
 
 
 def _take_no_shortcut(skipped: list[Any], habits: Habits | None) -> None:

@@ -1,6 +1,7 @@
 """The process's and the thread's settings that decide what a step computes."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -28,9 +29,9 @@ def _several(get: Callable[[], Any], setter: Callable[..., object]) -> _Flag:
     return _Flag(get, lambda value: setter(*value) if type(value) is tuple else setter(value))
 
 
-def _precision(backend: str, operator: str) -> _Flag:
+def _precision(backend: str, kind: str) -> _Flag:
     get, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-    return _Flag(*(functools.partial(each, backend, operator) for each in (get, setter)))
+    return _Flag(*(functools.partial(each, backend, kind) for each in (get, setter)))
 
 
 def _older_precision(name: str) -> _Flag:
@@ -65,9 +66,9 @@ _FLAGS = {
     "matmul": _older_precision("float32_matmul_precision"),
     "cudnn tf32": _older_precision("cudnn_allow_tf32"),
     **{
-        f"{device} {operator}": _precision(backend, operator)
+        f"{device} {kind}": _precision(backend, kind)
         for device, backend in (("cuda", "cuda"), ("cpu", "mkldnn"))
-        for operator in ("matmul", "conv", "rnn")
+        for kind in ("matmul", "conv", "rnn")
     },
     **{
         name: _flag(name)
@@ -96,6 +97,7 @@ _FLAGS = {
     "backend": _Flag(selection.requested, selection.request),
 }
 _GETTERS = [each.get for each in _FLAGS.values()]
+_ATTENTION_GETTERS = [each.get for each in _ATTENTION]
 _PLACES = {name: index for index, name in enumerate(_FLAGS)}
 # TF32 has float16's digits.
 _COMPUTED_IN = {"tf32": torch.float16, "bf16": torch.bfloat16}
@@ -129,8 +131,8 @@ class Settings(NamedTuple):
             },
             torch.is_autocast_cache_enabled(),
             _C._get_graph_executor_optimize(),
-            tuple([each.get() for each in _ATTENTION]),
-            [get() for get in _GETTERS],
+            tuple(map(operator.call, _ATTENTION_GETTERS)),
+            list(map(operator.call, _GETTERS)),
             _function_modes(),
         )
 
@@ -161,8 +163,8 @@ class Settings(NamedTuple):
         """One with as few digits as float32 work on ``device`` may be done in."""
         is_cast, cast_type = self.autocast.get(device.type, (False, None))
         dtypes = [torch.float32, *([cast_type] if is_cast and cast_type else [])]
-        for operator in ("matmul", "conv") if convolves else ("matmul",):
-            if (place := _PLACES.get(f"{device.type} {operator}")) is not None:
+        for kind in ("matmul", "conv") if convolves else ("matmul",):
+            if (place := _PLACES.get(f"{device.type} {kind}")) is not None:
                 dtypes.append(_COMPUTED_IN.get(self.flags[place], torch.float32))
         return max(dtypes, key=rounding_of)
 

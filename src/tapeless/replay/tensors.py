@@ -42,6 +42,8 @@ class Habits:
     """Training or not: those that it has been called in."""
     written: set[tuple[int, Any]] = field(default_factory=set)
     draws: bool = False
+    calls_to_skip: int = 0
+    """Before an outline of it is tried again."""
     is_inside: dict[int, bool] = field(default_factory=dict)
     """By ``id``, for the modules that its functions lead to."""
     lock: Any = field(default_factory=threading.RLock)
@@ -106,7 +108,7 @@ class Watched:
     def seal(self, habits: Habits) -> None:
         tensor, copy = self.tensor, self._copy
         self.was_written |= version_of(tensor) != self._version
-        if copy is not None and not _is_always_kept(copy, self.is_argument()):
+        if copy is not None and not _is_always_kept(copy, self.is_argument() or self.is_weight):
             if self.was_written and not _is_free_to_read(copy):
                 is_same = False
             else:
@@ -123,6 +125,9 @@ class Watched:
             habits.written.add(self._key)
         elif self._copy is None and (copy is not None or not self.is_weight):
             self._bequest = _bequests.setdefault(tensor, [])
+
+    def accept_initial_values(self) -> None:
+        self._is_lazy, self._copy = True, None
 
     def copy(self) -> Tensor | None:
         """The values from before the call, if they are not the tensor's own."""
@@ -201,7 +206,7 @@ def aliases_among(tensors: dict[int, Watched]) -> list[list[int]]:
 
 def on_one_storage(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
     """The second of each pair, laid out in a new storage as the first ones are in theirs."""
-    storage = pairs[0][0].untyped_storage().clone()  # type: ignore[no-untyped-call]
+    storage = pairs[0][0].untyped_storage().clone()
     return [
         own.new_empty(0).set_(storage, own.storage_offset(), own.shape, own.stride()).copy_(values)
         for own, values in pairs
@@ -272,10 +277,10 @@ def _is_free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and selection.requested() != "triton"
 
 
-def _is_always_kept(copy: Tensor, is_argument: bool) -> bool:
+def _is_always_kept(copy: Tensor, is_seldom_changed: bool) -> bool:
     if not _is_free_to_read(copy):
         return _size(copy) <= _SMALL_BYTES
-    if is_argument:  # Every layer would keep its own.
+    if is_seldom_changed:
         return _size(copy) <= _SCALAR_BYTES
     return _size(copy) <= (_STATISTICS_BYTES if copy.ndim <= 1 else _TINY_BYTES)
 

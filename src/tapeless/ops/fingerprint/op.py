@@ -21,6 +21,7 @@ Table = NDArray[np.float64] | Tensor
 """A row for each tensor. Triton's stays on its device."""
 
 _PLAIN = (Tensor, nn.Parameter)
+_ORDINARY_TYPES = {torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64}
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -28,6 +29,19 @@ _SPARSE_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """The usual case, told quickly: it has values, and is its own only dense part."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and tensor.dtype in _ORDINARY_TYPES
+        and not (tensor.is_nested or tensor.is_neg())
+        # Meta and zero tensors have no memory, nor have those whose storage FSDP has freed.
+        and torch._C._has_storage(tensor)
+        and tensor.data_ptr() > tensor.storage_offset() * 8
+    )
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor] | None:
@@ -52,7 +66,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor] | None:
 def fingerprints(parts: Sequence[Tensor], strides: Sequence[tuple[int, ...]]) -> Table:
     """Of ``dense_parts``, each read in the order that its memory would have with those strides."""
     operands = list(map(_operand, parts, strides))
-    devices = dict.fromkeys(each.device for each in parts)
+    devices = {each.device for each in parts}
     if len(devices) == 1:
         return _on_one_device(operands, *devices)
     rows = [_on_one_device([each], each.tensor.device) for each in operands]

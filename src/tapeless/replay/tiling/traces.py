@@ -16,7 +16,8 @@ from tapeless.replay.step import Step
 from tapeless.replay.tiling.cutting import Inputs
 from tapeless.replay.tiling.refusal import Refusal
 from tapeless.replay.tiling.samples import storage_of
-from tapeless.snapshot import Snapshot
+from tapeless.snapshot import Snapshot, State
+from tapeless.trees import CountKind
 from tapeless.undoing import Undos
 
 
@@ -25,6 +26,9 @@ def watch(undos: Undos, step: Step, inputs: Inputs) -> Callable[[object], None]:
     holders = Snapshot([inputs]).holders
     given = {key for key, holder in holders.items() if holder.kind.base is not tuple}
     before = reach_of(step.module, step.root, inputs).snapshot
+    if any(isinstance(each.kind, CountKind) for each in before.holders.values()):
+        raise Refusal("has a counter, which a trial could not put back")
+    before.states |= {id(array): State(array) for array, _ in before.large_arrays}
     undos.append(before.restore)
 
     def require_unchanged(output: object) -> None:

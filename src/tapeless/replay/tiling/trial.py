@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -163,8 +164,11 @@ def _isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(Settings.for_steps(device).applied())
         # An enclosing stack must not take these tensors for its own.
         stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
-        # They would be about shapes that no real call has.
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # They would be about shapes that no real call has. After `catch_warnings`, all those that
+        # the program has already given would come again.
+        filters: Any = warnings.filters
+        filters.insert(0, silence := ("ignore", None, Warning, None, 0))
+        stack.callback(lambda: silence in filters and filters.remove(silence))
         # It logs each error with its traceback before raising it.
         logger = logging.getLogger("torch._subclasses.fake_tensor")
         stack.callback(setattr, logger, "disabled", logger.disabled)

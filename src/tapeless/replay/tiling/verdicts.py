@@ -53,8 +53,8 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
     if known.changes_a_variable:
         return Verdict(None, _CHANGES_A_VARIABLE)
     situation = Situation(step, state, tiling, known.logs)
-    if (verdict := known.verdicts.get(situation.digest())) is not None:
-        return verdict
+    if (remembered := known.verdicts.get(situation.digest())) is not None:
+        return remembered
     # A first call may set something up. One that changes it every time would do so for each tile.
     for _ in range(2):
         trial = Trial(step, state, tiling)
