@@ -141,3 +141,12 @@ def test_the_parts_of_complex_sparse_and_wrapped_tensors():
         assert fingerprint.dense_parts(sparse)[-1].tolist() == [1, 1]
     assert type(fingerprint.dense_parts(eye.as_subclass(Tagged))[0]) is torch.Tensor
     assert fingerprint.dense_parts(torch.nested.nested_tensor([eye])) is None
+
+
+def test_a_row_does_not_depend_on_the_others_in_its_call(needs_native, threads):
+    threads(3)
+    tensors = [torch.randn(size) for size in [0, 5, 70_000, 100_000] * 40]
+    with tapeless.use_backend("native"):
+        together = fingerprint.fingerprints(tensors, [(1,)] * len(tensors))
+        alone = [fingerprint.fingerprints([each], [(1,)])[0].tolist() for each in tensors]
+    assert together.tolist() == alone
