@@ -89,11 +89,8 @@ class Evidence:
         mine, theirs = self.table, first.table
         if isinstance(mine, Tensor) or isinstance(theirs, Tensor):
             return False
-        return (
-            self.forms[:count] == first.forms[:count]
-            and self.rows == first.rows[: len(self.rows)]
-            and mine.tobytes() == theirs[: len(mine)].tobytes()
-        )
+        is_alike = self.forms[:count] == first.forms[:count]
+        return is_alike and _have_equal_rows((first, self), (theirs, mine))
 
     def rows_by_tensor(self) -> list[list[int]]:
         supply = iter(self.rows)
@@ -101,9 +98,7 @@ class Evidence:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    if fingerprint.is_ordinary(tensor):
-        return True
-    return not has_kernels(tensor) or fingerprint.dense_parts(tensor) is not None
+    return _dense_parts(tensor) is not None or not has_kernels(tensor)
 
 
 def differs_in_form(first: Evidence, second: Evidence, places: Iterable[int]) -> int | None:
@@ -134,8 +129,7 @@ def compare(
 ) -> Differences:
     """Of tensors that have the same forms. ``computed_in`` is what float32 work may be done in."""
     (first, second), (expected, found) = evidence, tables
-    rows, prefix = first.rows[: len(second.rows)], expected[: len(found)]
-    if rows == second.rows and prefix.tobytes() == found.tobytes():
+    if _have_equal_rows(evidence, tables):
         return Differences([], 0.0)
     pairs = [
         (place, form.dtype, Fingerprint(expected[row], size), Fingerprint(found[other], size))
@@ -156,6 +150,15 @@ def compare(
     places = [place for place, _, then, now in pairs if not then.allows(now, rounding, floor)]
     drifts = (then.distance(now) for place, _, then, now in pairs if place in inputs)
     return Differences(places, max(drifts, default=0.0) / rounding)
+
+
+def _have_equal_rows(
+    evidence: tuple[Evidence, Evidence], tables: Sequence[NDArray[np.float64]]
+) -> bool:
+    """As far as the second run's go."""
+    (first, second), (expected, found) = evidence, tables
+    rows, prefix = first.rows[: len(second.rows)], expected[: len(found)]
+    return rows == second.rows and prefix.tobytes() == found.tobytes()
 
 
 class Saver(NamedTuple):

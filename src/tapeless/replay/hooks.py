@@ -95,7 +95,7 @@ class _Relay:
 
     def innermost(self) -> Any:
         """A stack inside another meets the outer one's relays."""
-        return inner.innermost() if isinstance(inner := self.inner(), _Relay) else inner
+        return unwrapped(self.inner())
 
     def let_go(self) -> None:
         """An observer's closure holds what it collected, and with that the graph and the tape."""
@@ -247,14 +247,13 @@ class Hooks:
             if table or wanted:
                 _replace(undos, table, wanted)
 
-    def replay_observers(self) -> bool:
-        """After a mismatch, in case one of them feeds the step. False if there is none."""
+    def replay_observers(self) -> None:
+        """After a mismatch, in case one of them feeds the step."""
         skipped = list(self._skipped())
         for relay in skipped:
             relay.take_back()
         if skipped:
             self._moment = _moment_of([each for each in self._relays if each.is_replayed])
-        return bool(skipped)
 
     def skipped_code(self) -> list[Any]:
         return [each.code for each in self._skipped()]

@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from tapeless import trees
+from tapeless.replay.reach import is_caching_weights
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
 from tapeless.replay.tiling.cutting import Tiling
@@ -55,7 +56,7 @@ class Situation:
         tensors = [id(each) for each in trees.leaves(inputs) if isinstance(each, Tensor)]
         settings = Settings.for_steps(state[0].device)
         self._facts: list[object] = [tiling, settings, *step.kwargs, *map(tensors.index, tensors)]
-        self._facts.append(parametrize._cache_enabled and len(parametrize._cache))
+        self._facts.append(is_caching_weights() and len(parametrize._cache))
         modules, values = list(step.module.modules()), _inside(inputs)
         for module in modules:
             own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}

@@ -60,7 +60,7 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
         trial = Trial(step, state, tiling)
         verdict = _outcome(trial, tiling)
         earlier, situation = situation, Situation(step, state, tiling, known.logs)
-        known.logs |= earlier.grown_in(situation)
+        known.logs |= (grown := earlier.grown_in(situation))
         if not (changed := earlier.changed_in(situation) - known.logs):
             break
     if changed:
@@ -70,7 +70,9 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
     if not trial.has_read_values and not (verdict.refusal and dry_run.state.is_active):
         if len(known.verdicts) >= _VERDICTS_PER_MODULE:
             del known.verdicts[next(iter(known.verdicts))]
-        known.verdicts[Situation(step, state, tiling, known.logs).digest()] = verdict
+        if grown:  # The next call will leave these out.
+            situation = Situation(step, state, tiling, known.logs)
+        known.verdicts[situation.digest()] = verdict
     return verdict
 
 
