@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import itertools
 import os
 
 import pytest
@@ -79,6 +80,17 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr(library, "load", lambda: held)
     with tapeless.use_backend(name):
         yield name
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Grows whenever a tensor's values reach Python, in backward too."""
+    names = ("tolist", "item", "__int__", "__bool__", "__float__", "nonzero", "equal")
+    seen = []
+    for owner, name in itertools.product((torch.Tensor, torch), names):
+        if function := getattr(owner, name, None):
+            monkeypatch.setattr(owner, name, lambda *a, f=function: (seen.append(f), f(*a))[1])
+    return seen
 
 
 @pytest.fixture

@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import functools
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
+from packaging.version import Version
 
 import sanitizer
 
@@ -30,6 +32,9 @@ def mark_slow(items):
 def prepare(request, monkeypatch):
     if request.node.get_closest_marker("too_large_to_interpret"):
         pytest.skip("too large for Triton's interpreter")
+    triton, numpy = (Version(version(each)) for each in ("triton", "numpy"))
+    if triton < Version("3.7") and numpy >= Version("2.4"):
+        pytest.skip("before Triton 3.7, its interpreter needs a NumPy below 2.4")
     speed_up()
     sanitizer.install(monkeypatch)
     if not request.node.get_closest_marker("real_tiles"):

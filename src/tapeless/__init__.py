@@ -1,18 +1,22 @@
 """Train deep PyTorch models without keeping the autograd tape."""
 
-from importlib.metadata import version as _version
-
 from tapeless import equilibrium, models, nn, ops, transforms
 from tapeless.backends.selection import use_backend
 from tapeless.checking import CheckResult, check
-from tapeless.errors import BackendError, BudgetError, ConvergenceError, ReplayError, TapelessError
+from tapeless.errors import (
+    BackendError,
+    BudgetError,
+    ConvergenceError,
+    ReplayError,
+    TapelessError,
+    TorchVersionError,
+)
 from tapeless.measure.compare import Comparison, compare
 from tapeless.measure.predict import Prediction, predict
 from tapeless.measure.profile import Profile, profile
 from tapeless.pretrained import Plan, plan_of, slim, unslim
 from tapeless.strategies import Invert, Recompute, Store
-
-__version__ = _version("tapeless")
+from tapeless.version import __version__ as __version__
 
 __all__ = [
     "BackendError",
@@ -28,6 +32,7 @@ __all__ = [
     "ReplayError",
     "Store",
     "TapelessError",
+    "TorchVersionError",
     "check",
     "compare",
     "equilibrium",

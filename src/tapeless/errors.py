@@ -38,6 +38,10 @@ class BackendError(TapelessError):
     """A back end that was asked for by name cannot run."""
 
 
+class TorchVersionError(TapelessError):
+    """The torch that is installed lacks something that one feature needs."""
+
+
 class CommandError(TapelessError):
     """A command cannot go on. The message is one line for its user, with the remedy."""
 

@@ -1,13 +1,20 @@
 """Running a model on trial, and leaving it and the random generators as they were found."""
 
+import functools
 import random
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from tapeless import torch_private
+from tapeless.eager import uncompiled
 from tapeless.snapshot import Snapshot, State
+from tapeless.trees import tensors_in
 from tapeless.undoing import Undos
 
 
@@ -32,6 +39,28 @@ class Preserved:
         undos += [self._restore_tensors, snapshot.restore, hooks.restore]
         preserve_random_state(undos, {each.device for each, _ in snapshot.tensors.values()})
 
+    def copy_on_write(self, undos: Undos, tensors: Iterable[Tensor]) -> None:
+        """Also restores these, but copies one only when an operator is about to write to it."""
+        by_storage = defaultdict[UntypedStorage, list[Tensor]](list)
+        for each in tensors:
+            by_storage[each.untyped_storage()].append(alias := each.detach())
+            undos.append(functools.partial(_point_back, each, alias))
+
+        def copy_written(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            # Batch normalisation's schemas do not say what it writes.
+            is_frank = "batch_norm" not in operator.name()
+            written = torch_private.written_by(operator, args, kwargs) if is_frank else args
+            for target in tensors_in(written):
+                if type(target) is Tensor and target.layout == torch.strided:
+                    for each in by_storage.pop(target.untyped_storage(), ()):
+                        self._copies[id(each)] = each, each.clone()
+
+        if by_storage:
+            stack = ExitStack()
+            undos.append(stack.close)
+            stack.enter_context(uncompiled())
+            stack.enter_context(torch_private.before_each_operator(copy_written))
+
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether it is one of the tensors, with the values that it had."""
         return id(tensor) in self._copies and _equal(*self._copies[id(tensor)])
@@ -43,6 +72,11 @@ class Preserved:
                 tensor.data = copy
             elif not _equal(tensor, copy):
                 tensor.data.copy_(copy)
+
+
+def _point_back(tensor: Tensor, alias: Tensor) -> None:
+    if not tensor.is_set_to(alias):
+        tensor.data = alias
 
 
 def _equal(tensor: Tensor, copy: Tensor) -> bool:

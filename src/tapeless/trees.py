@@ -76,7 +76,9 @@ class Kind:
     def __init__(self, cls: Any, base: Any = object) -> None:
         self.cls, self.base = cls, base
         self.is_object = base is object
-        self._has_dict = cls.__dictoffset__ != 0
+        # Python 3.12's TypeVar has a dict, and no way to it.
+        is_shown = any("__dict__" in vars(each) for each in cls.__mro__)
+        self._has_dict = cls.__dictoffset__ != 0 and is_shown
         self.slots: dict[str, Any] = {
             name: member
             for each in cls.__mro__

@@ -1,5 +1,9 @@
+import http.server
+import os
 import re
+import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -74,3 +78,41 @@ def test_without_transformers_it_names_the_extra(folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(["plan", str(folder), *SHAPE]) == 2
     assert "tapeless[pretrained]" in capsys.readouterr().err
+
+
+def test_a_gated_model_gets_the_advice_to_log_in():
+    class Gate(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
+        done = subprocess.run(
+            [sys.executable, "-m", "tapeless", "plan", "some/gated-model", *SHAPE],
+            env=os.environ | hub | {"HF_HUB_OFFLINE": "0"},
+            capture_output=True,
+            text=True,
+        )
+        server.shutdown()
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert "some/gated-model is a gated model" in line
+    assert "hf auth login" in line
+
+
+def test_it_needs_no_name_that_transformers_is_dropping(folder, capsys, monkeypatch):
+    base = tiny.transformers.PreTrainedModel
+    if not hasattr(base, "activation_checkpointing_enable"):
+        pytest.skip("this transformers has only the old name")
+    monkeypatch.delattr(base, "gradient_checkpointing_enable", raising=False)
+    monkeypatch.setattr(base, "_is_overridden", lambda *_: False, raising=False)
+    assert main(["plan", str(folder), *SHAPE]) == 0
+    assert "checkpointing" in capsys.readouterr().out

@@ -154,6 +154,9 @@ def pretrained(name):
     ],
 )
 def test_hugging_face_models_pick_the_attention_that_they_would_for_real(name, mask):
+    if name in ("mixtral", "bart"):
+        # Earlier ones branch on values, which a prediction refuses.
+        pytest.importorskip("transformers", minversion="5")
     model, tokens = pretrained(name), torch.randint(3, 500, (2, 256))
     masks = {"ones": torch.ones_like(tokens), "floats": torch.ones(2, 256), "padded": tokens > 99}
     inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": masks.get(mask)}

@@ -20,7 +20,6 @@ from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 
 from steps import (
     MIB,
-    Scale,
     allocators_peak,
     installed,
     mebibyte,
@@ -83,19 +82,6 @@ def test_a_step_that_is_compiled_whole_with_its_backward_and_optimizer():
         result = tapeless.profile(compiled, model=model)
         assert result.peak_bytes == allocators_peak(compiled)
     assert result.before.optimizer_state // MIB == 6
-
-
-def test_a_custom_backward_finds_its_weights_attributes(measure):
-    class Accumulating(Scale):
-        @staticmethod
-        def backward(ctx, gradient):
-            x, weight = ctx.saved_tensors
-            weight.main_grad.add_(gradient * x)
-            return None, None
-
-    x, weight = mebibyte(), nn.Parameter(mebibyte())
-    weight.main_grad = mebibyte()
-    assert measure(lambda: Accumulating.apply(x, weight).sum().backward()).saved_bytes == MIB
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

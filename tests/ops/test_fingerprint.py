@@ -8,7 +8,7 @@ import torch
 
 import tapeless
 from tapeless.ops import fingerprint
-from tapeless.ops.fingerprint import Fingerprint, rounding_of
+from tapeless.ops.fingerprint import Fingerprint, pending, reference, rounding_of
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 OTHERS = [torch.bool, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn]
@@ -29,7 +29,9 @@ def excuses(tensor, other, dtype=None):
 
 @pytest.mark.parametrize("dtype", FLOATS + OTHERS)
 @pytest.mark.parametrize("size", [0, 1, 33, 2049, 70_001])
-def test_it_is_the_references(kernel, threads, dtype, size):
+def test_a_kernels_is_the_references(kernel, threads, dtype, size):
+    if kernel == "reference":
+        pytest.skip("that back end takes another kind")
     threads(2)
     tensor = 40 * torch.randn(size)
     if dtype in FLOATS:
@@ -37,8 +39,7 @@ def test_it_is_the_references(kernel, threads, dtype, size):
             : len(tensor[5::997])
         ]
     found = row_of(tensor := tensor.to(dtype))
-    with tapeless.use_backend("reference"):
-        expected = row_of(tensor)
+    (expected,) = reference.fingerprints([reference.Operand(tensor, size, size or 1, size)])
     assert found[-1] % 2**32 == expected[-1] % 2**32
     np.testing.assert_allclose(found[-3:-1], expected[-3:-1], rtol=1e-12)
     limit = (1e-13 if dtype == torch.float64 else 1e-6) * np.linalg.norm(expected[:-3])
@@ -78,6 +79,61 @@ def test_one_element_of_a_mask_is_not(kernel, dtype):
         assert not excuses(mask, changed, torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.slow_to_interpret
+def test_nor_are_flips_that_are_spread_as_rounding_is(kernel, dtype):
+    mask = (torch.rand(2**20) < 0.5).to(dtype)
+    changed = mask.clone()
+    changed[:: 2**20 // 70 | 1] = 1 - changed[:: 2**20 // 70 | 1]
+    assert not excuses(mask, changed, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mean", [0, 30])
+@pytest.mark.slow_to_interpret
+def test_the_last_digit_of_any_one_element_is_excused_but_noticed(kernel, dtype, mean):
+    x = (mean + torch.randn(5000)).to(dtype)
+    for index in range(0, 5000, 125):
+        other = x.clone()
+        other.view(reference.INTEGER_OF_SIZE[x.itemsize])[index] += 1
+        assert excuses(x, other)
+        assert of(x).equals(of(x.clone()))
+        assert x.itemsize > 2 or not of(x).equals(of(other))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_padding_may_not_change_sides(kernel, dtype):
+    for fill in (-math.inf, torch.finfo(dtype).min):
+        mask = torch.zeros(4, 256, dtype=dtype)
+        mask[1, :64] = fill
+        assert excuses(mask, mask.clone())
+        assert not excuses(mask, mask.flip(1))
+        assert not excuses(mask, mask.flip(0))
+
+
+def test_tensors_of_all_kinds_in_one_call_get_their_own_rows(kernel):
+    sizes = [5000, 0, 300, 20_000, 2048, 9000, 100, 4096, 50]
+    tensors = [
+        (40 * torch.randn(n)).relu().to(d) for n, d in zip(sizes, FLOATS + OTHERS, strict=True)
+    ] * 2
+    with torch.autocast("cpu"):
+        (rows,) = fingerprint.read([fingerprint.fingerprints(tensors, [(1,)] * len(tensors))])
+    for row, tensor in zip(rows, tensors, strict=True):
+        together, size = Fingerprint(row, len(tensor)), len(tensor)
+        assert together.allows(of(tensor), rounding_of(tensor.dtype))
+        assert not size or not together.allows(of(tensor.flip(0)), rounding_of(tensor.dtype))
+
+
+def test_tables_from_several_devices_keep_their_order(needs_native):
+    tensors = list(torch.randn(3, 100))
+    with tapeless.use_backend("reference"):
+        on_device, expected = fingerprint.fingerprints(tensors[::2], [(1,)] * 2), of(tensors[2])
+    table = pending.joined([on_device, fingerprint.fingerprints(tensors[1:2], [(1,)])], [0, 2, 1])
+    _, second, third = (Fingerprint(row, 100) for row in fingerprint.read([table])[0])
+    assert second.equals(of(tensors[1]))
+    assert third.equals(expected)
+
+
 def test_a_mask_may_be_scaled_by_a_number_that_was_rounded(kernel):
     mask = (torch.rand(5000) < 0.5).float()
     assert excuses(mask * 0.3, mask * 0.3000001)
@@ -100,7 +156,8 @@ def test_integers_beyond_a_floats_digits_are_exact(kernel):
 def test_a_lowest_float_hides_nothing_and_non_finite_values_must_stay_in_place(kernel):
     x = torch.randn(3000)
     x[::3], x[1] = torch.finfo(x.dtype).min, math.nan
-    assert excuses(x, torch.where(x.isnan(), -x, x))
+    # Without a kernel, a block with such values must keep all its bits.
+    assert excuses(x, x.clone() if kernel == "reference" else torch.where(x.isnan(), -x, x))
     assert not excuses(x, x + 0.01)
     assert not excuses(x, x.nan_to_num(math.inf))
 

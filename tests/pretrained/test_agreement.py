@@ -95,6 +95,7 @@ def test_lora(options):
 
 
 def test_an_adapter_whose_arguments_come_through_a_hook():
+    pytest.importorskip("peft", minversion="0.18")
     model, inputs = with_lora(causal(), alora_invocation_tokens=[5, 6]), padded()
     inputs["input_ids"][:, 3:5] = torch.tensor([5, 6])
     slimmed, _ = assert_like_untouched(model, inputs, memory=Recompute(2))

@@ -93,6 +93,8 @@ def test_standing_in_for_like_layers_changes_no_prediction(monkeypatch, inputs, 
     monkeypatch.setattr(forecast, "abridged", lambda _: contextlib.nullcontext())
     peaks.append(plan_of(slim(model, memory=memory, example=inputs)).peak_bytes)
     assert peaks[0] == peaks[1]
+    # Earlier layers return tuples, and are all run.
+    pytest.importorskip("transformers", minversion="5")
     assert abridged_calls < sum(map(len, calls)) - abridged_calls
 
 

@@ -108,7 +108,8 @@ def test_a_second_call_keeps_or_replaces_the_choice():
 def test_checkpointing_that_is_on_as_well_adds_no_forward(first, reentrant):
     model, inputs = causal("gpt2"), padded()
     _, expected = train_step(copy.deepcopy(model), inputs)
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    enable = enable or model.gradient_checkpointing_enable
     for change in (lambda: enable({"use_reentrant": reentrant}), lambda: slim(model))[
         :: 1 if first else -1
     ]:

@@ -15,8 +15,6 @@ from tapeless.replay import anchoring
 
 from helpers import Lambda, Plain, loss_of, mlp, pairs_of, sample, stateful
 
-READS = ("tolist", "item", "__int__", "__bool__", "__float__", "nonzero", "equal")
-
 
 @pytest.fixture(autouse=True)
 def _on_triton(needs_triton):
@@ -27,16 +25,6 @@ def _on_triton(needs_triton):
 @pytest.fixture
 def small_pools(monkeypatch):
     monkeypatch.setattr(anchoring, "_LEAST_CAPACITY", 1)
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """Grows whenever a tensor's values reach Python, in backward too."""
-    seen = []
-    for owner, name in itertools.product((torch.Tensor, torch), READS):
-        if function := getattr(owner, name, None):
-            monkeypatch.setattr(owner, name, lambda *a, f=function: (seen.append(f), f(*a))[1])
-    return seen
 
 
 class Gain(nn.Module):

@@ -1,19 +1,19 @@
 """The versions and the hardware that a result came from."""
 
 import platform
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import torch
 
 from tapeless.backends import library
+from tapeless.version import __version__
 
 
 def describe() -> dict[str, str | int | None]:
     loaded = library.load()
     return {
-        "tapeless": version("tapeless"),
+        "tapeless": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
@@ -35,6 +35,14 @@ def device_failure(device: torch.device | str) -> str | None:
 
 def device_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def total_bytes(device: torch.device) -> int:
+    """Of a device that torch cannot ask, the host's, which Apple's GPU shares."""
+    module = torch.get_device_module(device)
+    if device.type != "cpu" and module.is_available() and hasattr(module, "get_device_properties"):
+        return int(module.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total
 
 
 def free_bytes(device: torch.device) -> int:

@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import BackendError
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -94,7 +94,7 @@ def _share_openmp(functions: ctypes.CDLL) -> bool:
     """Hand torch's OpenMP runtime to the kernels. Without one they stay on a single thread."""
     try:
         # A look-up in torch's extension module searches the libraries that it depends on.
-        torch_module = ctypes.CDLL(torch._C.__file__)
+        torch_module = ctypes.CDLL(torch_private.extension_file)
         functions.tapeless_use_openmp(
             torch_module.GOMP_parallel,
             torch_module.omp_get_thread_num,

@@ -1,7 +1,6 @@
 """A user's force, held to one function of the state for a whole call and its backward."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
+from tapeless.eager import uncompiled
 from tapeless.equilibrium.jacobian import AutogradJacobian, Jacobian
 from tapeless.errors import ReplayError
 from tapeless.replay.context import remove_new_hooks
@@ -77,7 +77,7 @@ class Force:
         self._random = RandomState([device]) if traits.jacobian is None else None
         self._draws: bool | None = None
         # Compiled code draws other random numbers than the eager calls that give the Jacobian.
-        self._may_be_compiled = self._random is not None and "torch._dynamo" in sys.modules
+        self._may_be_compiled = self._random is not None and torch_private.is_compiler_loaded()
         self._must_be_eager = False
         self._given = Settings.for_steps(device)
         autocast = {kind: (False, dtype) for kind, (_, dtype) in self._given.autocast.items()}
@@ -189,19 +189,9 @@ class Force:
 
 
 @contextmanager
-def uncompiled() -> Iterator[None]:
-    """A compiled graph can be neither walked many times nor differentiated twice."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
-@contextmanager
 def keeping_saves() -> Iterator[None]:
     """An enclosing checkpoint or tape would rerun the whole solve for each walk of a graph."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if torch_private.top_saving_hooks(True) is None:
         yield
         return
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):

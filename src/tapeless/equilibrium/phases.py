@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tapeless import dry_run
-from tapeless.equilibrium.force import uncompiled
+from tapeless.eager import uncompiled
 from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.point import Point, Slope
 from tapeless.equilibrium.samples import probe, sizes, spread, zeroed

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tapeless.equilibrium.force import Force, uncompiled
+from tapeless.eager import uncompiled
+from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.report import Solution, SolveReport, Status
 from tapeless.equilibrium.samples import normalised, probe, ratio, sizes
 from tapeless.equilibrium.solvers import Euler

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _enable_record_function
-from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
+from tapeless import torch_private
 from tapeless.measure import noise
 from tapeless.measure.blocks import history_of
 from tapeless.measure.events import (
@@ -61,8 +60,8 @@ class AllocatorLog:
     @staticmethod
     def require_free_profiler() -> None:
         if (
-            torch._C._autograd._profiler_enabled()
-            or profiler._is_profiler_enabled
+            torch_private.is_profiling_thread()
+            or torch_private.is_profiling
             or _is_one_warming_up()
         ):
             _refuse_second_profiler()
@@ -75,19 +74,19 @@ class AllocatorLog:
             noise.silenced(),
             self._profiler,
             # The profiler's tree leaves out a GPU's allocation that is in no range of its thread.
-            _RecordFunctionFast(_RECORDING),
+            torch_private.profiler_range(_RECORDING),
             torch.autograd.set_multithreading_enabled(False),
             # Starting one inside the step would cancel this recording.
-            replaced(profiler.profile, "_prepare_trace", _refuse_second_profiler),
+            replaced(*torch_private.home_of("prepare_trace"), _refuse_second_profiler),
         ):
             try:
-                _enable_record_function(False)
+                torch_private.record_operators(False)
                 yield
             finally:
-                _enable_record_function(True)
+                torch_private.record_operators(True)
 
     def sees_this_thread(self) -> bool:
-        return torch._C._autograd._profiler_enabled()
+        return torch_private.is_profiling_thread()
 
     def storages(self, tensor: Tensor) -> list[Storage]:
         return storages_of(tensor)
@@ -96,12 +95,12 @@ class AllocatorLog:
         return tensor
 
     def note(self, note: Note) -> None:
-        _enable_record_function(True)
-        with _RecordFunctionFast(f"{_NOTE}{len(self._notes)}"):
+        torch_private.record_operators(True)
+        with torch_private.profiler_range(f"{_NOTE}{len(self._notes)}"):
             self._notes.append(note)
         if isinstance(note, Place):
             self._names_operators = not note.operator
-        _enable_record_function(self._names_operators)
+        torch_private.record_operators(self._names_operators)
 
     def events(self) -> list[Event]:
         """Of what came before the first note, only the allocations that outlived it."""
@@ -175,7 +174,7 @@ def _event(size: int, record: Any, operator: str, node: Node | None) -> Event:
 def _is_one_warming_up() -> bool:
     """Torch does not count a profiler in its schedule's warm-up, which would crash after ours."""
     # The search takes milliseconds, and is needed only once a scheduled profiler has been made.
-    return bool(profiler.KinetoStepTracker._step_dict) and any(
+    return bool(torch_private.scheduled_steps) and any(
         type(each) is profiler.profile
         and getattr(each, "entered", False)
         and each.kineto_results is None

@@ -6,12 +6,10 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from tapeless import torch_private
 from tapeless.measure.patches import Finish, watched
-
-_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
 
 class Backward(NamedTuple):
@@ -39,7 +37,7 @@ class Backward(NamedTuple):
         # Not this function's own frame, which would hold itself, and the step's variables too.
         frame: FrameType | None = sys._getframe(1)
         while not self.accumulates and frame is not None and frame.f_code is not run.__code__:
-            if frame.f_code is _MODULE_CALL:
+            if frame.f_code is torch_private.outer_call_module.__code__:
                 return True
             frame = frame.f_back
         return False
@@ -54,4 +52,4 @@ def watching_backward(begin: Callable[[Backward], Finish | None]) -> AbstractCon
     def describe(roots: Any, *others: Any, accumulate_grad: bool, **_: Any) -> Finish | None:
         return begin(Backward(roots, others[3], accumulate_grad))
 
-    return watched(torch.autograd, "_engine_run_backward", describe)
+    return watched(*torch_private.home_of("run_backward"), describe)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from tapeless import torch_private
 
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
 _KINETO_SILENT = "6"
@@ -30,6 +30,8 @@ def silenced() -> Iterator[None]:
 def _torch_log_level() -> ctypes.c_int:
     """Python has no setter for it, and filtering stderr would hold back the step's own output."""
     try:
-        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+        return ctypes.c_int.in_dll(
+            ctypes.CDLL(torch_private.extension_file), "FLAGS_caffe2_log_level"
+        )
     except (OSError, ValueError):
         return ctypes.c_int()

@@ -1,7 +1,6 @@
 """Noting, as a step runs, which module is at work and what each tensor is for."""
 
 import bisect
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tapeless import holdings
+from tapeless import holdings, torch_private
 from tapeless.eager import never_compiled_hook
 from tapeless.measure import backward
 from tapeless.measure.events import Kind, Label, Labelled, Log, Node, Place, Started
@@ -25,8 +24,6 @@ from tapeless.measure.ledger import Ledger
 from tapeless.measure.patches import Finish, watched
 from tapeless.measure.reach import reach
 from tapeless.measure.saved import SavedTensors
-
-_next_node_number = torch._C._autograd._get_sequence_nr
 
 
 class Observer:
@@ -81,7 +78,7 @@ class Observer:
     @contextmanager
     def _watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(watched(nn.Module, "_call_impl", self._begin_module))
+            stack.enter_context(watched(*torch_private.home_of("call_module"), self._begin_module))
             stack.enter_context(backward.watching_backward(self._begin_backward))
             stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
@@ -169,7 +166,7 @@ class Observer:
         place = self._places[-1]
         self._log.note(place)
         if threading.get_ident() == self._thread:
-            self._first_nodes.append(_next_node_number())
+            self._first_nodes.append(torch_private.next_node_number())
             self._makers.append(place.module)
 
     def _note(self, labels: list[Label]) -> None:
@@ -178,10 +175,8 @@ class Observer:
 
 
 def _has_compiled() -> bool:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    return utilities is not None and "frames" in utilities.counters
+    return torch_private.is_compiler_loaded() and "frames" in torch_private.compiler_counters
 
 
 def _compiles_autograd() -> bool:
-    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-    return compiler is not None and compiler.compiled_autograd_enabled
+    return torch_private.is_autograd_compiler_loaded() and torch_private.compiles_autograd

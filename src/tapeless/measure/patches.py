@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
 
 from tapeless.eager import never_compiled_hook, transparent
 from tapeless.errors import TapelessError
@@ -70,19 +69,6 @@ def watched(
             _eagerly(finish, (result,), {})
 
     return replaced(owner, name, call)
-
-
-def wrapping_functions(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """``wrapper(apply, *args)`` stands for each custom function's ``apply``, aliases included."""
-    earlier = vars(_SingleLevelFunction).get("apply")
-
-    @transparent
-    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if earlier is not None:
-            return wrapper(earlier.__get__(None, function), *args, **kwargs)
-        return wrapper(super(_SingleLevelFunction, function).apply, *args, **kwargs)
-
-    return replaced(_SingleLevelFunction, "apply", classmethod(apply))
 
 
 @never_compiled_hook

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
-from torch._C import _autograd
+from torch.autograd.function import BackwardCFunction
 
-from tapeless.eager import never_compiled_hook, transparent
+from tapeless import torch_private
+from tapeless.eager import never_compiled_hook
 from tapeless.measure.backward import Backward
-from tapeless.measure.patches import replaced, wrapping_functions
+from tapeless.measure.patches import replaced
 from tapeless.measure.storages import storages_of
 from tapeless.trees import leaves
 
@@ -32,9 +32,9 @@ class SavedTensors:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._push = _autograd._push_saved_tensors_default_hooks
-        self._disable = _autograd._saved_tensors_hooks_disable
-        self._enable = _autograd._saved_tensors_hooks_enable
+        self._push = torch_private.push_saving_hooks
+        self._disable = torch_private.disable_saving_hooks
+        self._enable = torch_private.enable_saving_hooks
         self._is_aside = self._has_missed_saves = False
         self._uses_hooks = True
 
@@ -43,19 +43,18 @@ class SavedTensors:
         if not self._uses_hooks:
             yield
             return
-        outer = _autograd._top_saved_tensors_default_hooks(True)
-        self._is_plain = outer is None
+        outer = torch_private.top_saving_hooks(True)
         self._own = self._wrapped(*(outer or (_keep, _unchanged)), counts=True)
         with ExitStack() as stack:
-            stack.enter_context(wrapping_functions(self._apply))
+            stack.enter_context(replaced(BackwardCFunction, "saved_tensors", _SAVED_TENSORS))
             self._push(*self._own)
-            stack.callback(_autograd._pop_saved_tensors_default_hooks)
+            stack.callback(torch_private.pop_saving_hooks)
             for name, replacement in (
-                ("_push_saved_tensors_default_hooks", self._push_wrapped),
-                ("_saved_tensors_hooks_disable", self._step_aside),
-                ("_saved_tensors_hooks_enable", self._step_back),
+                ("push_saving_hooks", self._push_wrapped),
+                ("disable_saving_hooks", self._step_aside),
+                ("enable_saving_hooks", self._step_back),
             ):
-                stack.enter_context(replaced(_autograd, name, replacement))
+                stack.enter_context(replaced(*torch_private.home_of(name), replacement))
             yield
 
     def do_without_hooks(self) -> None:
@@ -95,35 +94,17 @@ class SavedTensors:
         # The compiler looks for hooks that are modules, to build them into its graphs.
         if self._listener.sees_this_thread() and not isinstance(pack, nn.Module):
             # What a checkpoint's hooks hold during backward is recomputed, and was not kept for it.
-            in_backward = torch._C._current_graph_task_id() != -1
+            in_backward = torch_private.backward_id() != -1
             pack, unpack = self._wrapped(pack, unpack, counts=not in_backward)
         self._push(pack, unpack)
 
-    @transparent
-    def _apply(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A weight comes back from hooks without its attributes, such as a ``main_grad``."""
-        if not self._would_lose_attributes(args):
-            return apply(*args, **kwargs)
-        self._has_missed_saves = True
-        _autograd._pop_saved_tensors_default_hooks()
-        try:
-            return apply(*args, **kwargs)
-        finally:
-            self._push(*self._own)
-
-    @never_compiled_hook
-    def _would_lose_attributes(self, arguments: tuple[Any, ...]) -> bool:
-        weights = (each for each in arguments if isinstance(each, nn.Parameter))
-        has_any = any(not name.startswith("_") for each in weights for name in vars(each))
-        return has_any and self._is_plain and self._is_on_top()
-
     def _is_on_top(self) -> bool:
-        return _autograd._top_saved_tensors_default_hooks(True) == self._own
+        return bool(torch_private.top_saving_hooks(True) == self._own)
 
     @never_compiled_hook
     def _step_aside(self, *arguments: Any) -> None:
         if self._is_on_top():
-            _autograd._pop_saved_tensors_default_hooks()
+            torch_private.pop_saving_hooks()
             self._is_aside = self._has_missed_saves = True
         self._disable(*arguments)
 
@@ -141,15 +122,35 @@ def _tensors_in(packed: object, original: Tensor) -> list[Tensor]:
     return [original if storages_of(each) == storages_of(original) else each for each in found]
 
 
-def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+class _Kept(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+def _keep(tensor: Tensor) -> _Kept:
     # A result would hold its own node, which holds it. A leaf must follow changes to its `.data`.
-    return (
+    return _Kept(
         tensor if tensor.is_leaf else tensor.detach(),
         0 if tensor.is_inference() else tensor._version,
     )
 
 
-def _unchanged(kept: tuple[Tensor, int]) -> Tensor:
+@never_compiled_hook
+def _with_leaves_themselves(ctx: Any) -> tuple[Any, ...]:
+    """A weight comes back from hooks without its attributes, such as a ``main_grad``."""
+    packed = [each.data for each in torch_private.raw_saved(ctx, "tensors")]
+    unpacked = super(BackwardCFunction, ctx).saved_tensors
+    kept = (each[0] if type(each) is tuple and each else None for each in packed)
+    return tuple(
+        own.tensor if type(own) is _Kept and vars(own.tensor) and other.is_leaf else other
+        for own, other in zip(kept, unpacked, strict=True)
+    )
+
+
+_SAVED_TENSORS = property(_with_leaves_themselves)
+
+
+def _unchanged(kept: _Kept) -> Tensor:
     tensor, version = kept
     # Autograd skips its own check of this for tensors that went through hooks.
     if not tensor.is_inference() and tensor._version != version:
@@ -160,5 +161,7 @@ def _unchanged(kept: tuple[Tensor, int]) -> Tensor:
 
 
 def _saves_of(node: Any) -> list[Any]:
-    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    fields = [
+        torch_private.raw_saved(node, each) for each in torch_private.saved_fields(node.__class__)
+    ]
     return [each for each in leaves(fields) if each is not None]

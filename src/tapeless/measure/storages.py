@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from tapeless import torch_private
 from tapeless.measure.events import Storage
 
 
@@ -20,10 +19,11 @@ def storages_of(tensor: Tensor) -> list[Storage]:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The tensors with a storage of their own that make up ``tensor``."""
-    if _functorch.is_functorch_wrapped_tensor(tensor):
-        parts = [_functorch.get_unwrapped(tensor)]
-    elif is_traceable_wrapper_subclass(tensor):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    if torch_private.is_wrapped(tensor):
+        parts = [torch_private.unwrapped(tensor)]
+    elif torch_private.has_inner_tensors(tensor):
+        names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+        parts = [getattr(tensor, name) for name in names]
     elif tensor.layout == torch.sparse_coo:
         parts = [tensor._indices(), tensor._values()]
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -38,8 +38,9 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def storage_of(dense: Tensor) -> Storage | None:
     try:
         storage = dense.untyped_storage()
-        address = storage._cdata if storage.device.type == "meta" else storage.data_ptr()
+        is_meta = storage.device.type == "meta"
+        address = 0 if is_meta else storage.data_ptr()
     except RuntimeError:  # A wrapper that hides its parts, or a tensor that is only a flag.
         return None
-    size = storage.nbytes()
+    address, size = torch_private.storage_id(storage) if is_meta else address, storage.nbytes()
     return Storage((dense.device, address), size) if address and size else None

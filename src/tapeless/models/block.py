@@ -5,8 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from tapeless import torch_private
 from tapeless.models import holomorphic
 
 QK_EPS = 1e-6
@@ -99,8 +99,8 @@ def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
+        torch_private.global_hooks,
+        torch_private.global_pre_hooks,
     )
     weights = module.parameters(recurse=False)
     return (

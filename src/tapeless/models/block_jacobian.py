@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tapeless import torch_private
 from tapeless.models.block import QK_EPS, Block, future
 
 aten = torch.ops.aten
@@ -97,4 +98,4 @@ class BlockJacobian:
         return torch.addcmul(vector, unit, along, value=-1 / self._features) * self._gains[which]
 
     def _through_softmax(self, vector: Tensor) -> Tensor:
-        return torch._softmax_backward_data(vector, self._weights, -1, vector.dtype)
+        return torch_private.softmax_backward(vector, self._weights, -1, vector.dtype)

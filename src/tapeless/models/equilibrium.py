@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.eager import never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SlowestMode, Status
 from tapeless.equilibrium.collectives import refuse_collectives
@@ -125,7 +125,7 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         stock = own and self.block.is_stock()
         closed_form = functools.partial(BlockJacobian, self.block) if stock else None
         step, leak = self.block.plain_step, 1 + self.block.leak
-        is_eager = self.block._compiled_call_impl is None
+        is_eager = torch_private.compiled_call(self.block) is None
         traits = Traits(step, leak, stock, takes_any_batch=stock and is_eager, jacobian=closed_form)
         return Force(self.force, [self.block if own else self], x.device, traits)
 

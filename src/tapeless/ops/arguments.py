@@ -24,6 +24,9 @@ def require_dense(name: str, tensor: Tensor) -> None:
 
 
 def is_autocasting(device_type: str) -> bool:
+    # torch 2.11's compiler cannot trace the first question. Of its devices, only meta lacks it.
+    if torch.compiler.is_compiling():
+        return device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 

@@ -6,9 +6,8 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.backends import selection
 from tapeless.eager import never_compiled
 from tapeless.errors import is_out_of_memory
@@ -66,7 +65,11 @@ class Kernels(dict[str, ModuleType]):
 
     @never_compiled
     def _find_fault(self, device: torch.device, variant: Sequence[Hashable]) -> str | None:
-        with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with (
+            torch_private.no_dispatch_modes(),
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
             expected = self._trial(self["reference"], Draw(device), *variant)
             try:
                 found = self._trial(self["triton"], Draw(device), *variant)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapeless import dry_run, heap
+from tapeless import dry_run, heap, torch_private
 
 
 def address_to_fill(tensor: Tensor) -> int:
@@ -31,12 +31,12 @@ def dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a flag, and not its memory, makes the tensor conjugated, negated or zero."""
-    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_conj() or tensor.is_neg() or torch_private.is_zero_tensor(tensor)
 
 
 def resolved(tensor: Tensor) -> Tensor:
     """``tensor``, or a copy if its memory does not hold its values as they stand."""
-    if tensor._is_zerotensor():
+    if torch_private.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     require_storage(tensor)
     if tensor.is_conj() or tensor.is_neg():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapeless import torch_private
 from tapeless.backends import selection
 from tapeless.ops import routing
 from tapeless.ops.arguments import is_autocasting
@@ -150,7 +151,7 @@ class Recomputed:
 
         chosen = _chosen(tensors, wanted)
         with _without_autocast(gradient):
-            if torch._C._are_functorch_transforms_active():
+            if torch_private.is_in_transform():
                 return _spread(torch.func.vjp(of_wanted, *chosen)[1](gradient), wanted)
             with torch.enable_grad():
                 # Without these views, a tensor passed twice would get its whole gradient twice.
@@ -191,7 +192,7 @@ def _is_recorded(tensors: Sequence[Tensor]) -> bool:
 
 def _require_storages(tensors: Sequence[Tensor]) -> None:
     for each in tensors:
-        if not each._is_zerotensor():
+        if not torch_private.is_zero_tensor(each):
             require_storage(each)
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import TapelessError
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
@@ -18,22 +17,22 @@ def is_transformed() -> bool:
 
     They need the reference's plain torch: a registered operator would give them zero tangents.
     """
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch_private.is_in_transform() or torch_private.dual_level >= 0
 
 
 def as_operator(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For a registered operator, which a traced program calls without asking ``is_transformed``."""
 
     def guarded(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if torch_private.dual_level >= 0:
             raise TapelessError(
                 "An exported or traced tapeless operator has no forward-mode derivative. "
                 "Differentiate the original module, or use reverse mode."
             )
         # Beneath a dispatch mode, torch would ignore the flags that ``conj()`` and ``imag`` set.
         with (
-            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Conjugate, False),
-            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Negative, False),
+            torch_private.excluding_key(torch.DispatchKey.Conjugate, False),
+            torch_private.excluding_key(torch.DispatchKey.Negative, False),
         ):
             return kernel(*arguments)
 
@@ -42,21 +41,19 @@ def as_operator(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_batched(gradient: Tensor) -> bool:
     """Whether this is the batch that ``autograd.grad(is_grads_batched=True)`` sends back."""
-    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(
-        gradient
-    )
+    return not torch.compiler.is_compiling() and torch_private.is_legacy_batched(gradient)
 
 
 def is_traced(*tensors: Tensor) -> bool:
     """Whether the registered operator must be called, as no tracer sees a kernel's own writes."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or torch_private.count_dispatch_modes():
         # A dry run takes the eager path, for the sake of its scratch and what it saves.
         return torch.compiler.is_compiling() or not dry_run.state.is_active
     for tensor in tensors:
         if (
             type(tensor) not in _ORDINARY_TYPES
             or tensor.is_meta
-            or torch._is_functional_tensor(tensor)
+            or torch_private.is_functional(tensor)
         ):
             return True
-    return torch._C._is_tracing()
+    return torch_private.is_tracing()

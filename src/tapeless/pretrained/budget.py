@@ -36,6 +36,7 @@ class Planner:
         self._model, self._structure, self._setup, self._example = model, structure, setup, example
         self._base = setup.plan
         self._forecasts: dict[Choice, Forecast] = {}
+        self._fewest_in_a_tile = 1
         self._first_choice = Choice(chunk=_FIRST_CHUNK if self._base.chunks_loss else None)
         self._first = self._predict(self._first_choice)
         self._stacks = [each for each in self._first.stacks if each.calls]
@@ -97,6 +98,8 @@ class Planner:
 
     def smallest(self) -> Choice:
         untiled = Choice(1 if self.depth > 1 else None, 1, self._chunks()[0])
+        # Its prediction may rule out that many tiles.
+        self._predict(untiled._replace(tiles=self._tile_counts()[-1]))
         tiled = untiled._replace(tiles=self._tile_counts()[-1])
         return min((untiled, tiled), key=lambda each: self._predict(each).peak_bytes)
 
@@ -104,7 +107,8 @@ class Planner:
         """The fewest tiles that give each size of tile."""
         if "tiles" in (self._setup.notes or ()):
             return [1]
-        return sorted({math.ceil(self.batch / size) for size in range(1, self.batch + 1)})
+        counts = {math.ceil(self.batch / size) for size in range(1, self.batch + 1)}
+        return sorted(n for n in counts if n == 1 or self.batch // n >= self._fewest_in_a_tile)
 
     def _chunks(self) -> list[int | None]:
         if not self._base.chunks_loss or "loss" in (self._setup.notes or ()):
@@ -116,11 +120,16 @@ class Planner:
 
     def _predict(self, choice: Choice) -> Forecast:
         if choice not in self._forecasts:
-            self._setup.plan = self._applied(choice)
+            self._setup.plan, notes = self._applied(choice), self._setup.notes
+            could_tile = notes is not None and "tiles" not in notes
             try:
                 self._forecasts[choice] = forecast(self._model, self._structure, self._example)
             finally:
                 self._setup.plan = self._base
+            # A layer may take another way for one sample alone, as transformers' flash-attn does.
+            has_lone_sample = choice.tiles > 2 and 3 < self.batch < 2 * choice.tiles
+            if could_tile and has_lone_sample and notes and notes.pop("tiles", None):
+                self._fewest_in_a_tile = 2
         return self._forecasts[choice]
 
     def _too_small(self, budget: int, smallest: Choice) -> BudgetError:

@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 from torch import nn
 
+from tapeless.pretrained import chunks
 from tapeless.pretrained.forecast import Forecast
 from tapeless.pretrained.structure import Structure, head_of
 from tapeless.replay import schedule
 from tapeless.strategies import Recompute, Store, Strategy
-
-# Reading a weight matrix takes as long as multiplying this many rows by it. The first is measured;
-# the second is about a data-centre GPU's ratio of arithmetic to bandwidth.
-_ROWS_PER_READ_ON_CPU, _ROWS_PER_READ_ELSEWHERE = 32, 256
 
 
 class Choice(NamedTuple):
@@ -44,8 +41,8 @@ class Clock:
         ]
         head = head_of(structure.language_model())
         self._head, self._tokens = _weights([] if head is None else [head]), first.tokens
-        is_on_cpu = all(each.is_cpu or each.is_meta for each in structure.entries[0].parameters())
-        self._rows_per_read = _ROWS_PER_READ_ON_CPU if is_on_cpu else _ROWS_PER_READ_ELSEWHERE
+        devices = {each.device for each in structure.entries[0].parameters()}
+        self._rows_per_read = max(map(chunks.rows_per_read, devices), default=0)
 
     def time(self, choice: Choice) -> int:
         return self._count(choice, self._rows_per_read)
@@ -56,8 +53,8 @@ class Clock:
 
     def _count(self, choice: Choice, rows_per_read: int) -> int:
         weights, trained = self._head
-        chunks = math.ceil(self._tokens / choice.chunk) if choice.chunk else 1
-        total = (2 * weights + trained) * (self._tokens + rows_per_read * chunks)
+        count = math.ceil(self._tokens / choice.chunk) if choice.chunk else 1
+        total = (2 * weights + trained) * (self._tokens + rows_per_read * count)
         for use, weights, trained, layers in self._stacks:
             forwards = use.calls if choice.stores else schedule.forwards(use.calls, choice.slots)
             rows = use.state_shape[:-1].numel() + rows_per_read * choice.tiles

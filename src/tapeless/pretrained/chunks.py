@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from tapeless import torch_private
+from tapeless.backends import environment
 from tapeless.ops.stream import has_values
 from tapeless.pretrained import fused
 from tapeless.pretrained.formulas import Formula, under
@@ -17,10 +19,16 @@ from tapeless.replay.settings import Settings
 
 # For fewer rows than this, BLAS may sum the vocabulary in another order, ten times less exactly.
 SMALLEST_CHUNK = 16
-_SMALLEST_DEFAULT = 32
 # A layer's activations are about this many times its input, so the loss seldom sets the peak.
 _ROOM_IN_HIDDEN_STATES = 16
 _COPIES_UNFUSED = 3
+# Reading a weight matrix takes as long as multiplying this many rows by it. The first is measured;
+# the second is about a data-centre GPU's ratio of arithmetic to bandwidth.
+_ROWS_PER_READ_ON_CPU, _ROWS_PER_READ_ELSEWHERE = 32, 256
+# So a chunk has this many times those rows. A trained head's gradient is read and written too.
+_ROWS_OVER_READ, _ROWS_OVER_TRAINED_READ = 4, 8
+# What a chunk may take of an accelerator's memory for the sake of speed.
+_SHARE_OF_DEVICE = 1 / 16
 
 
 def logsumexp(logits: Formula, size: int | None, dim: int, keepdim: bool = False) -> Tensor | None:
@@ -82,6 +90,10 @@ def cross_entropy(
     return total / (count if weight is None else weight[target[:count]].sum())
 
 
+def rows_per_read(device: torch.device) -> int:
+    return _ROWS_PER_READ_ON_CPU if device.type in ("cpu", "meta") else _ROWS_PER_READ_ELSEWHERE
+
+
 def default_size(logits: Formula, *, is_fused: bool) -> int:
     room = _ROOM_IN_HIDDEN_STATES * logits.rows[0].nbytes
     # The gradient of a trained head is made whole in any case.
@@ -89,7 +101,11 @@ def default_size(logits: Formula, *, is_fused: bool) -> int:
     is_narrow = logits.rows[0].itemsize < logits.empty.itemsize
     copies = 1 + is_narrow if is_fused else _COPIES_UNFUSED
     row = logits.shape[-1] * max(logits.empty.itemsize, 4) * copies
-    return max(1 << max(room // row, 1).bit_length() - 1, _SMALLEST_DEFAULT)
+    if (per_read := rows_per_read(device := logits.empty.device)) > _ROWS_PER_READ_ON_CPU:
+        is_trained = any(each.requires_grad for each in logits.shared)
+        fast = per_read * (_ROWS_OVER_TRAINED_READ if is_trained else _ROWS_OVER_READ) * row
+        room = max(room, min(fast, int(environment.total_bytes(device) * _SHARE_OF_DEVICE)))
+    return max(1 << max(room // row, 1).bit_length() - 1, _ROWS_PER_READ_ON_CPU)
 
 
 def _can_fuse(logits: Formula) -> bool:
@@ -166,8 +182,7 @@ class _Reduction:
 
 def _is_batched(tensor: Tensor) -> bool:
     """As under ``is_grads_batched``, where it stands for several."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+    return torch_private.is_legacy_batched(tensor) or torch_private.is_batched(tensor)
 
 
 class _Total(torch.autograd.Function):
@@ -194,7 +209,7 @@ class _Total(torch.autograd.Function):
             total = ctx.job.by_row(inputs[: ctx.count], inputs[ctx.count :]).sum()
             wanted = [each for each in inputs if each.requires_grad]
             scaled = iter(torch.autograd.grad(total, wanted, factor, create_graph=True))
-        elif torch._C._autograd._get_current_graph_task_keep_graph() or _is_batched(factor):
+        elif torch_private.backward_keeps_graph() or _is_batched(factor):
             scaled = (each * factor.to(each.device) for each in gradients)
         else:
             scaled = (each.mul_(factor.to(each.device)) for each in gradients)

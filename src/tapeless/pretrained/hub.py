@@ -24,10 +24,20 @@ def load_config(name: str) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # Each layer of the library has errors of its own.
+        if _is_gated(error):
+            raise CommandError(
+                f"{name} is a gated model. Ask for access at https://huggingface.co/{name}, and "
+                "log in with `hf auth login` or by setting HF_TOKEN."
+            ) from None
         raise CommandError(
             f"Cannot read the config of {name}: {first_line(error)} Give a model's name on the "
             "Hugging Face hub, its folder or its config.json."
         ) from None
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    gated = require("huggingface_hub.errors").GatedRepoError
+    return error is not None and (isinstance(error, gated) or _is_gated(error.__cause__))
 
 
 def build_on_meta(config: Any, dtype: torch.dtype) -> Any:
@@ -63,8 +73,9 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def enable_checkpointing(model: Any) -> None:
-    # transformers has renamed it.
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    # transformers 5 has renamed it, and 6 drops the old name.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    enable = enable or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
 
 

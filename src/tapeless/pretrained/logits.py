@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.errors import TapelessError
 from tapeless.pretrained import chunks, formulas
 from tapeless.pretrained.formulas import Formula
@@ -122,7 +122,7 @@ class _Deferring(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def leave(self) -> None:
-        if torch.overrides._get_current_function_mode() is self:
+        if torch_private.function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)
 
     def finish(self, output: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tapeless import torch_private
 from tapeless.pretrained import logits
 from tapeless.pretrained.envelope import Envelope
 from tapeless.pretrained.patching import handler_of
@@ -230,4 +231,4 @@ def _is_dense(value: object) -> bool:
 
 
 def _saved_tensor_hooks() -> object:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch_private.top_saving_hooks(False)

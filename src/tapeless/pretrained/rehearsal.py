@@ -20,8 +20,8 @@ from tapeless.trees import tensors_in
 from tapeless.undoing import Undos, set_attribute, undoing
 from tapeless.wrappers import distributed_types
 
-# Unequal, so that no other dimension passes for the batch.
-_SHAPE = (3, 7)
+# Unequal, so that no other dimension passes for the batch. Two tiles have several samples each.
+_SHAPE = (5, 7)
 _SMALL_WEIGHT = 2**16
 _WEIGHTS = 8
 
@@ -103,17 +103,23 @@ def _outcome(undos: Undos, model: nn.Module, inputs: dict[str, Tensor]) -> tuple
 
 
 def _preserve(undos: Undos, model: nn.Module) -> None:
-    """There may be no room for a copy of every large weight."""
+    """There may be no room for a copy of every large weight. Quantised ones are often buffers."""
     snapshot = Snapshot([model])
     findings = bytecode.scan(snapshot)
-    tensors = (
-        tensor
-        for tensor, place in snapshot.tensors.values()
-        if not isinstance(tensor, nn.Parameter)
-        or (type(tensor) is nn.Parameter and tensor.numel() <= _SMALL_WEIGHT)
-        or findings.may_write(place.plain_name())
-    )
-    Preserved(undos, snapshot, tensors)
+    copied, watched = list[Tensor](), list[Tensor]()
+    for tensor, place in snapshot.tensors.values():
+        is_small, may_write = (
+            tensor.numel() <= _SMALL_WEIGHT,
+            findings.may_write(place.plain_name()),
+        )
+        if isinstance(tensor, nn.Parameter):
+            copied += [tensor] * (may_write or (is_small and type(tensor) is nn.Parameter))
+        elif is_small or type(tensor) is not Tensor or tensor.layout != torch.strided:
+            copied.append(tensor)
+        else:
+            # Code that names it may write past the operators, as through NumPy.
+            (copied if may_write and not findings.writes_any else watched).append(tensor)
+    Preserved(undos, snapshot, copied).copy_on_write(undos, watched)
 
 
 def _require_close(model: nn.Module, what: str, found: Tensor, expected: Tensor) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.errors import ReplayError
 from tapeless.ops import stream
 from tapeless.replay.parking import Layout
 from tapeless.replay.record import Record
-from tapeless.replay.saved import next_node_number, rebuild_on_arrival
+from tapeless.replay.saved import rebuild_on_arrival
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
 from tapeless.replay.tiling import Inputs, Tiling
@@ -51,7 +51,7 @@ class Call:
             inputs = self._tiling.cut(state, step.kwargs)
         pieces = []
         for tile, (own, kwargs) in enumerate(inputs):
-            call, first_node = step.with_arguments(kwargs), next_node_number()
+            call, first_node = step.with_arguments(kwargs), torch_private.next_node_number()
             call = call if self._watch is None else self._watch(call)
             record = Record(call, settings, verifier)
             output = settings.run(record.run, call, own, functools.partial(rebuild, index, tile))

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.ops import fingerprint
-from tapeless.ops.fingerprint import Fingerprint, rounding_of
+from tapeless.ops.fingerprint import Fingerprint, Pending, rounding_of
 from tapeless.ops.stream import has_kernels
 from tapeless.replay.saved import Handle
 
@@ -38,7 +38,6 @@ _BY_PRODUCTS = {
 }
 # What cancels to nothing keeps an error of a few of the last digits of the step's input or output.
 _FLOOR_IN_DIGITS = 8
-_RAW = "_raw_saved_"
 
 
 class Form(NamedTuple):
@@ -82,12 +81,14 @@ class Evidence:
                 if row == len(parts):
                     parts.append(part)
                     strides.append(wanted[index].strides)
-        self.table = fingerprint.fingerprints(parts, strides)
+        self.table: fingerprint.Table = fingerprint.fingerprints(
+            parts, strides, first.table if first else None
+        )
 
     def is_identical_to(self, first: "Evidence", count: int | None) -> bool:
         """In the first ``count`` tensors. False too if that cannot be told without waiting."""
         mine, theirs = self.table, first.table
-        if isinstance(mine, Tensor) or isinstance(theirs, Tensor):
+        if isinstance(mine, Pending) or isinstance(theirs, Pending):
             return False
         is_alike = self.forms[:count] == first.forms[:count]
         return is_alike and _have_equal_rows((first, self), (theirs, mine))
@@ -175,24 +176,19 @@ def savers(roots: Iterable[Tensor], nodes: range) -> dict[Handle, Saver]:
     pending: list[Any] = [each.grad_fn for each in roots]
     seen = {None}
     for node in pending:
-        if node in seen or node._sequence_nr() not in nodes:
+        if node in seen or torch_private.node_number(node) not in nodes:
             continue
         seen.add(node)
         pending += [following for following, _ in node.next_functions]
-        for field in _saved_fields(node.__class__):
+        for field in torch_private.saved_fields(node.__class__):
             try:
-                saves = trees.leaves(getattr(node, _RAW + field))
+                saves = trees.leaves(torch_private.raw_saved(node, field))
             except RuntimeError:  # The step has taken a gradient of its own, and freed them.
                 continue
             for packed in trees.leaves([each.data for each in saves if each is not None]):
                 if isinstance(packed, Handle):
                     found[packed] = Saver(node.name(), field)
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _saved_fields(kind: Any) -> list[str]:
-    return [name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW)]
 
 
 # Like layers then share theirs, and leave less for the collector to walk.

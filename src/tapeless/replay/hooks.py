@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.nn.parameter import is_lazy
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.eager import never_compiled_hook
 from tapeless.replay.moment import Moment
 from tapeless.replay.randomness import RandomState
@@ -35,7 +34,6 @@ Table = dict[int, Any]
 _MACHINERY = ("torch.distributed", "deepspeed", "accelerate")
 # They reach a tensor's memory without its version counter.
 _ALIASES = {"data", "numpy", "data_ptr"}
-_GLOBAL_TABLES = ("_global_forward_pre_hooks", "_global_forward_hooks")
 
 # By a hook's code, since many are registered afresh for each step: whether it has been replayed.
 _was_replayed = weakref.WeakKeyDictionary[Any, bool]()
@@ -48,7 +46,7 @@ def tables_of(module: nn.Module) -> tuple[Table, Table]:
 
 
 def global_tables() -> list[Table]:
-    return [getattr(torch_module, name) for name in _GLOBAL_TABLES]
+    return [torch_private.global_pre_hooks, torch_private.global_hooks]
 
 
 def has_lazy_tensors(module: nn.Module) -> bool:

@@ -4,16 +4,17 @@ The default generators belong to the whole process. Rewinding one makes any othe
 drawing from it, such as a data loader's, get the same numbers twice.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tapeless import torch_private
 from tapeless.undoing import Undos, undoing
+
+if TYPE_CHECKING:
+    from tapeless.torch_private import OpOverload
 
 _CPU = torch.device("cpu")
 
@@ -42,10 +43,10 @@ class RandomState:
 
     def has_advanced(self) -> bool:
         """Whether any of the generators has been used since."""
-        if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+        if not (torch_private.count_dispatch_modes() or torch_private.count_function_modes()):
             return self._differs()
         # The states are real tensors, whatever modes the step runs under.
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with torch_private.no_torch_dispatch(), torch_private.no_torch_function():
             return self._differs()
 
     def _differs(self) -> bool:
@@ -69,39 +70,36 @@ def draws(function: Callable[[], object]) -> bool:
     # Other processes would not join in with the collectives of an extra call.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
-    watch = _Draws()
+    drawn: list[object] = []
+
+    def stop_at_a_draw(operator: "OpOverload", args: Any, kwargs: dict[str, Any]) -> None:
+        if is_random(operator, args, kwargs):
+            # Kept, as the step may catch the error.
+            drawn.append(operator)
+            raise RuntimeError("This call was made only to see whether it draws random numbers.")
 
     def run(undos: Undos) -> None:
-        if "torch._dynamo" in sys.modules:
+        if torch_private.is_compiler_loaded():
             stance = torch.compiler.set_stance("force_eager")
             undos.append(lambda: stance.__exit__(None, None, None))
         with watch:
             function()
 
+    watch = torch_private.before_each_operator(stop_at_a_draw)
     try:
         undoing(run)
     except Exception:
         return True
-    return watch.has_drawn
+    return bool(drawn)
 
 
-def is_random(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention and RNNs are tagged as random whatever their dropout."""
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
+def is_random(operator: "OpOverload", args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention and RNNs are tagged as random whatever their dropout, and flash-attn never is."""
+    is_tagged = torch.Tag.nondeterministic_seeded in operator.tags
+    if not is_tagged and operator.namespace == "aten":
         return False
-    values = {each.name: each.default_value for each in operator._schema.arguments}
+    values = {each.name: each.default_value for each in torch_private.schema_of(operator).arguments}
     values |= dict(zip(values, args, strict=False)) | kwargs
+    if not is_tagged:
+        return bool(values.get("dropout_p"))
     return all(values.get(name, True) for name in ("dropout_p", "dropout", "training", "train"))
-
-
-class _Draws(TorchDispatchMode):
-    has_drawn = False
-
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if is_random(func, args, kwargs or {}):
-            # Kept, as the step may catch the error.
-            self.has_drawn = True
-            raise RuntimeError("This call was made only to see whether it draws random numbers.")
-        return func(*args, **(kwargs or {}))

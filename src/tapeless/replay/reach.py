@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.utils import parametrize
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.replay.tensors import Habits, habits_of
 from tapeless.snapshot import Snapshot
 
@@ -40,7 +40,7 @@ def reach_of(module: nn.Module, root: nn.Module, others: Iterable[object]) -> Re
 
 
 def is_caching_weights() -> bool:
-    return parametrize._cache_enabled > 0
+    return torch_private.weight_cache_depth > 0
 
 
 def _include_bound(

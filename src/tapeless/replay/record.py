@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tapeless import holdings
+from tapeless import holdings, torch_private
 from tapeless.errors import ReplayError, is_out_of_memory
 from tapeless.replay import evidence, hooks, randomness, saved, sharding
 from tapeless.replay.context import Context
@@ -164,7 +164,7 @@ class Record:
     def _replay(
         self, undos: Undos, state: Sequence[Tensor], fill: bool, draws: bool
     ) -> list[Tensor]:
-        capture, first_node = Capture(self._name), saved.next_node_number()
+        capture, first_node = Capture(self._name), torch_private.next_node_number()
         known = functools.partial(self._circumstances, draws)
         try:
             inputs, output, rewound = self._run_again(undos, capture, state, fill, draws)
@@ -182,7 +182,7 @@ class Record:
             raise self._verifier.failure(failure)
 
         def in_detail() -> Circumstances:
-            nodes = range(first_node, saved.next_node_number())
+            nodes = range(first_node, torch_private.next_node_number())
             return self._trace(known(), capture, own, outputs, rewound, nodes)
 
         self._verify([*inputs, *outputs], self._inside(capture, own), fill, in_detail)

@@ -8,14 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import _autograd
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.eager import never_compiled_hook
 from tapeless.errors import ReplayError
 from tapeless.undoing import Undos
-
-next_node_number = _autograd._get_sequence_nr
 
 # Keeping a scalar is cheaper than verifying it, and attention's seed is arbitrary without dropout.
 _KEPT_BYTES = 64
@@ -54,14 +51,14 @@ class Capture:
         self.hook_calls: list[HookCall] = []
 
     def start(self, undos: Undos) -> None:
-        self._outer_hooks = _autograd._top_saved_tensors_default_hooks(True)
+        self._outer_hooks = torch_private.top_saving_hooks(True)
         undos += [self._release, self.stop]
-        _autograd._push_saved_tensors_default_hooks(self._pack, _unpack)
+        torch_private.push_saving_hooks(self._pack, _unpack)
 
     def stop(self) -> None:
         # An interrupt may have left the step's own hooks on top of these.
-        while _autograd._top_saved_tensors_default_hooks(True) not in (self._outer_hooks, None):
-            _autograd._pop_saved_tensors_default_hooks()
+        while torch_private.top_saving_hooks(True) not in (self._outer_hooks, None):
+            torch_private.pop_saving_hooks()
 
     def count(self) -> int:
         return len(self.handles)
@@ -102,9 +99,10 @@ class Capture:
 def memory_of(tensor: Tensor) -> int:
     """The same number for all views of one storage."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        storage = tensor.untyped_storage()
     except (RuntimeError, ValueError):  # Sparse tensors, and lazy layers' placeholders.
         return id(tensor)
+    return torch_private.storage_id(storage)
 
 
 def is_free_to_keep(tensor: Tensor) -> bool:
@@ -137,7 +135,7 @@ def rebuild_on_arrival(
     asked for. ``rebuild`` is a method, whose object only the handles may keep alive. If it
     returns true, the step gets NaN in place of the gradient.
     """
-    if output.grad_fn is not None and output.grad_fn._sequence_nr() >= first_node:
+    if output.grad_fn is not None and torch_private.node_number(output.grad_fn) >= first_node:
         hook = functools.partial(_call_if_alive, weakref.WeakMethod(rebuild), args)
         output.grad_fn.register_prehook(hook)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from tapeless import torch_private
 from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.errors import ReplayError
 from tapeless.ops.stream import backend_for, has_values
@@ -56,7 +56,7 @@ def _can_record() -> bool:
 
 def _has_dual_numbers() -> bool:
     """Autograd keeps a saved tensor's tangent whatever hooks do, and a replay would have none."""
-    if forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+    if torch_private.dual_level < 0 or not torch_private.is_forward_grad_enabled():
         return False
     warnings.warn(
         "Inside forward_ad.dual_level(), layers store their activations and are not replayed.",
@@ -94,7 +94,7 @@ def _store(steps: Sequence[Branch], halves: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _in_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return torch_private.is_in_transform()
 
 
 def _refuse_transforms(strategy: str) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapeless import holdings
+from tapeless import holdings, torch_private
 from tapeless.eager import never_compiled
 from tapeless.ops.stream import Stream
 from tapeless.replay import half
@@ -24,7 +24,7 @@ from tapeless.replay.anchoring import Anchoring, counting_pool
 from tapeless.replay.fragmentation import HeapWatch
 from tapeless.replay.parking import Parked
 from tapeless.replay.record import Record
-from tapeless.replay.saved import next_node_number, rebuild_on_arrival
+from tapeless.replay.saved import rebuild_on_arrival
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Branch
 from tapeless.replay.verification import Verifier
@@ -70,7 +70,10 @@ class Tape:
             self._heap_watch.after_step()
 
     def _run(self, index: int, step: Branch, x: Tensor, settings: Settings) -> Tensor:
-        record, first_node = Record(step, settings, self._verifier), next_node_number()
+        record, first_node = (
+            Record(step, settings, self._verifier),
+            torch_private.next_node_number(),
+        )
         term: Tensor = record.run(step, (x,), functools.partial(self.rebuild, index))
         self._records.append(record)
         rebuild_on_arrival(term, first_node, self._arrive, index)
@@ -119,7 +122,7 @@ class Tape:
         if self._verifier.has_lost_states:
             tensors = [torch.full_like(each, math.nan) for each in tensors]
         self._streams = [Stream(*tensors[:2]), Stream(*tensors[2:])]
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if torch_private.backward_keeps_graph():
             self._last_streams = list(self._streams)
 
     def _cross(self, index: int, *, upward: bool, fill: bool) -> None:

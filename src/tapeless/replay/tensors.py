@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tapeless.backends import selection
 from tapeless.ops import fingerprint
+from tapeless.ops.fingerprint import Fingerprint
 from tapeless.ops.stream import has_kernels, has_values
 from tapeless.replay.bytecode import Findings
 from tapeless.replay.saved import memory_of
@@ -233,15 +234,16 @@ class Values:
         self._before = self._take()
 
     def changes(self) -> list[bool]:
-        found = []
-        for before, now in zip(self._before, self._take(), strict=True):
-            tables = fingerprint.read([before, now]) if len(before) == len(now) else None
-            rows = zip(*tables, strict=True) if tables else ()
-            is_same = all(
-                fingerprint.Fingerprint(a, 1).allows(fingerprint.Fingerprint(b, 1)) for a, b in rows
+        before, now = self._before, self._take()
+        tables = fingerprint.read([*before, *now])
+        return [
+            len(first) != len(second)
+            or not all(
+                Fingerprint(a, 1).equals(Fingerprint(b, 1))
+                for a, b in zip(first, second, strict=True)
             )
-            found.append(tables is None or not is_same)
-        return found
+            for first, second in zip(tables, tables[len(before) :], strict=False)
+        ]
 
     def _take(self) -> list[fingerprint.Table]:
         parts = [has_values(each) and fingerprint.dense_parts(each) for each in self._tensors]
@@ -274,7 +276,9 @@ def _size(tensor: Tensor) -> int:
 
 
 def _is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.is_cpu and selection.requested() != "triton"
+    """The other back ends do on the CPU just what they do on a device."""
+    is_native = selection.requested() in (None, "native")
+    return tensor.is_cpu and is_native and selection.obstacle("native", tensor.device) is None
 
 
 def _is_always_kept(copy: Tensor, is_seldom_changed: bool) -> bool:

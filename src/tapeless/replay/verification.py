@@ -1,12 +1,8 @@
 """Giving the verdict on a tape's replays, without waiting for a device each time."""
 
 import functools
-import sys
 
-import torch
-from torch import Tensor
-
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import ReplayError
 from tapeless.ops import fingerprint
 from tapeless.replay import saved
@@ -38,7 +34,7 @@ class Verifier:
         if self.has_lost_states or dry_run.state.is_active:
             return
         tables = comparison.first.table, comparison.second.table
-        if any(isinstance(each, Tensor) for each in tables):
+        if any(isinstance(each, fingerprint.Pending) for each in tables):
             # The replay's graph will be gone by the time of the verdict.
             known = comparison.circumstances()
             comparison.circumstances = lambda: known
@@ -57,20 +53,20 @@ class Verifier:
         """If so, the caller must put NaN in the place of a step's gradient."""
         global _spoilt_backward
         if self.has_lost_states:
-            _spoilt_backward = torch._C._current_graph_task_id()
+            _spoilt_backward = torch_private.backward_id()
         return self.has_lost_states
 
     def vouch(self) -> None:
         """Call this before autograd gets a replay's tensors, even those of an earlier backward."""
         if not (self._pending or self._failure or self.has_lost_states):
             return
-        backward = torch._C._current_graph_task_id()
+        backward = torch_private.backward_id()
         if backward == _NO_BACKWARD or _drops_callbacks():
             self._judge(_NO_BACKWARD)
         elif backward != self._watched_backward:
             self._watched_backward = backward
             judge = functools.partial(self._judge, backward)
-            torch.autograd.Variable._execution_engine.queue_callback(judge)
+            torch_private.after_backward(judge)
 
     def _judge(self, backward: int) -> None:
         self._watched_backward = _NO_BACKWARD
@@ -101,8 +97,7 @@ class Verifier:
 
 
 def _drops_callbacks() -> bool:
-    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-    return compiler is not None and compiler.in_compiled_autograd_region
+    return torch_private.is_autograd_compiler_loaded() and torch_private.is_in_compiled_autograd
 
 
 def _overflow() -> ReplayError:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import webencodings  # type: ignore[import-untyped]
-
 from tapeless.errors import CommandError
 
 SIZE_LIMIT = 2**30
@@ -84,6 +82,9 @@ def _read_text(path: Path, encoding: str, already_read: int) -> bytes:
 
 
 def _decode(data: bytearray, encoding: str, errors: str) -> str:
+    # Imported here, so that `make gpu` runs in an environment that lacks it.
+    import webencodings  # type: ignore[import-untyped]
+
     if encoding.startswith("utf-32"):
         # webencodings would take its mark for UTF-16's.
         return data.decode(encoding, errors)

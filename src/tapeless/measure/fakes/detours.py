@@ -7,11 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import dataloader
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import TapelessError
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.patches import replaced
@@ -23,11 +21,11 @@ def taking_detours(twins: Twins) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, detour in (
             (dataloader.DataLoader, "__iter__", _for_real),
-            (dataloader._BaseDataLoaderIter, "__next__", _for_real),
-            (torch.amp.GradScaler, "_maybe_opt_step", _step_without_overflow),
-            (torch.serialization, "_check_save_filelike", _refuse_saving),
+            (*torch_private.home_of("next_batch"), _for_real),
+            (*torch_private.home_of("step_unless_overflow"), _step_without_overflow),
+            (*torch_private.home_of("check_save_target"), _refuse_saving),
             (torch.utils, "swap_tensors", functools.partial(_swap, twins)),
-            (nn.Module, "_apply", functools.partial(_convert, twins)),
+            (*torch_private.home_of("convert_module"), functools.partial(_convert, twins)),
         ):
             stack.enter_context(replaced(owner, name, _in_dry_runs(detour, getattr(owner, name))))
         yield
@@ -46,9 +44,9 @@ def _for_real(original: Callable[..., Any], *args: Any) -> Any:
     """A loader that failed halfway, or forked its workers under our modes, would stay broken."""
     with ExitStack() as stack:
         stack.enter_context(dry_run.active(False))
-        stack.enter_context(_disable_current_modes())
-        for _ in _get_current_function_mode_stack():
-            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(torch_private.no_dispatch_modes())
+        for _ in torch_private.function_modes():
+            stack.enter_context(torch_private.without_top_function_mode())
         return original(*args)
 
 

@@ -1,6 +1,5 @@
 """All that must be in place while a step runs without memory."""
 
-import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import TapelessError
 from tapeless.measure.fakes.detours import taking_detours
 from tapeless.measure.fakes.functions import Substitution
@@ -61,14 +60,12 @@ def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
         preserve_random_state(undos, {*accelerators, twins.device})
         for undo in undos:
             stack.callback(undo)
-        # It logs each error with its traceback before raising it.
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
-        stack.enter_context(replaced(logger, "disabled", True))
+        stack.enter_context(replaced(torch_private.fake_tensor_logger(), "disabled", True))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # A device's own thread would not know that this is a dry run.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(dry_run.active())
-        stack.enter_context(watched(nn.Module, "_call_impl", meet))
+        stack.enter_context(watched(*torch_private.home_of("call_module"), meet))
         stack.enter_context(register_optimizer_step_pre_hook(meet))
         stack.enter_context(watched(torch.optim.lr_scheduler.LRScheduler, "step", meet))
         stack.enter_context(watched(torch.amp.GradScaler, "scale", meet))

@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tapeless import dry_run, trees
-from tapeless.errors import TapelessError
+from tapeless import dry_run, torch_private, trees
 from tapeless.measure.backward import Backward
+from tapeless.measure.fakes import custom
 from tapeless.measure.fakes.operators import FakeLog
 from tapeless.measure.fakes.twins import Twins
 from tapeless.measure.fakes.unknown import Unknown, ValueNeeded
-from tapeless.measure.patches import replaced, wrapping_functions
+from tapeless.measure.patches import replaced
 
 
 class Substitution(TorchFunctionMode):
@@ -53,24 +51,21 @@ class Substitution(TorchFunctionMode):
     @contextmanager
     def everywhere(self) -> Iterator[None]:
         """Also where torch asks no mode: custom functions, backward and the foreach optimizers."""
-        engine = vars(torch.autograd)["_engine_run_backward"]
-        group = torch._C._group_tensors_by_device_and_dtype
+        engine = torch_private.run_backward
+        group = torch_private.group_by_device
 
-        def apply(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            # A list keeps its identity, as the function may be meant to fill it.
-            args = tuple(self._swapped(each) if isinstance(each, Tensor) else each for each in args)
-            return original(*args, **kwargs)
+        first_node = torch_private.next_node_number()
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if not dry_run.state.is_active:
                 return engine(*args, **kwargs)
             args = self._swapped(args)
-            if kwargs["accumulate_grad"]:
-                self._refuse_real_leaves(Backward(args[0], (), accumulates=True))
+            call = Backward(args[0], args[4], kwargs["accumulate_grad"])
             earlier, self._log.function = self._log.function, ""
             try:
                 with self:
-                    return engine(*args, **kwargs)
+                    leaves = custom.real_leaves(call, self._twins, first_node)
+                    return custom.run_backward(engine, args, kwargs, leaves, self._twins)
             finally:
                 self._log.function = earlier
 
@@ -78,19 +73,12 @@ class Substitution(TorchFunctionMode):
             return group(*self._swapped(args))
 
         with (
-            replaced(torch.autograd, "_engine_run_backward", run_backward),
-            replaced(torch._C, "_group_tensors_by_device_and_dtype", group_twins),
-            wrapping_functions(apply),
+            replaced(*torch_private.home_of("run_backward"), run_backward),
+            replaced(*torch_private.home_of("group_by_device"), group_twins),
+            custom.swapping_arguments(self._swapped),
             self,
         ):
             yield
 
     def _swapped(self, value: Any) -> Any:
         return trees.map_tensors(value, self._twins.of) if dry_run.state.is_active else value
-
-    def _refuse_real_leaves(self, call: Backward) -> None:
-        if any(self._twins.of(leaf) is not leaf for leaf in call.leaves()):
-            raise TapelessError(
-                "The step hands a tensor that requires a gradient to TorchScript or a C++ "
-                "extension, so backward would write to its real .grad. Use tapeless.profile."
-            )

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from tapeless import torch_private
+from tapeless.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -31,7 +33,9 @@ def enlarge(func: OpOverload, args: Any, result: Any) -> None:
 def workspace_bytes(func: OpOverload, args: Any, result: Any) -> int:
     """Of the commonest kernels, whose rules are simple."""
     if func.name().startswith("torch_nn::_linear_cross_entropy_batch_chunked"):
-        return _loss_chunk(dict(zip((p.name for p in func._schema.arguments), args, strict=False)))
+        return _loss_chunk(
+            dict(zip((p.name for p in torch_private.schema_of(func).arguments), args, strict=False))
+        )
     if not (args and isinstance(args[0], Tensor) and args[0].is_cpu):
         return 0
     packet = func.overloadpacket

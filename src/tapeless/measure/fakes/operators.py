@@ -7,22 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    UnsupportedOperatorException,
-)
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tapeless import dry_run, trees
+from tapeless import dry_run, torch_private, trees
 from tapeless.errors import TapelessError
 from tapeless.measure.events import Allocated, Event, Node, Note, Released, Storage
 from tapeless.measure.fakes import kernels
 from tapeless.measure.fakes.twins import Twins, is_foreign_subclass, may_be_known
 from tapeless.measure.fakes.unknown import ValueNeeded
 from tapeless.measure.storages import dense_parts, storage_of, storages_of
+from tapeless.torch_private import (
+    FakeTensor,
+    LacksFakeKernel,
+    NeedsValue,
+    NeedsValueForShape,
+    OpOverload,
+    TorchDispatchMode,
+    storage_id,
+)
 
 aten = torch.ops.aten
 
@@ -32,7 +33,7 @@ _UNINITIALISED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empt
 _WORKSPACE = -1
 _FILLS = (aten.ones, aten.zeros, aten.full)
 _RECURRENT = (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)
-_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_NEEDS_VALUES = (NeedsValue, NeedsValueForShape)
 
 
 class FakeLog(TorchDispatchMode):
@@ -56,7 +57,7 @@ class FakeLog(TorchDispatchMode):
 
     def storages(self, tensor: Tensor) -> list[Storage]:
         twin = self._twins.of(tensor)
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             return storages_of(twin)
 
     def sees_this_thread(self) -> bool:
@@ -82,7 +83,7 @@ class FakeLog(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if kwargs.get("device") is not None and kwargs["device"].type == "meta":
             kwargs["device"] = self._twins.device
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if func is aten.lift_fresh.default:
                 return self._lift(args[0])
             # Code in C++, such as TorchScript, hands over the user's own tensors.
@@ -113,7 +114,7 @@ class FakeLog(TorchDispatchMode):
             and torch.Tag.nondeterministic_seeded not in func.tags
             and func.overloadpacket not in _UNINITIALISED
         )
-        if is_known and (func.is_view or func._schema.is_mutable):
+        if is_known and (func.is_view or torch_private.schema_of(func).is_mutable):
             return func(*args, **kwargs)
         if func.overloadpacket in _RECURRENT:
             warnings.warn(
@@ -121,8 +122,8 @@ class FakeLog(TorchDispatchMode):
                 "only the real kernel knows. Use tapeless.profile.",
                 stacklevel=1,
             )
-        if func._schema.is_mutable:
-            trees.map_tensors(_written(func, args, kwargs), twins.spoil)
+        if torch_private.schema_of(func).is_mutable:
+            trees.map_tensors(torch_private.written_by(func, args, kwargs), twins.spoil)
         try:
             result = self._fake(func, *trees.map_tensors((args, kwargs), twins.as_fake))
             if func.overloadpacket in _FILLS:
@@ -135,7 +136,7 @@ class FakeLog(TorchDispatchMode):
         except _NEEDS_VALUES:
             if not is_known:
                 raise ValueNeeded(self._describe(func)) from None
-        except UnsupportedOperatorException:
+        except LacksFakeKernel:
             raise _without_fake_kernel(self._describe(func)) from None
         except Exception as error:
             error.add_note(f"{func} ran on fake tensors. If real ones work, use tapeless.profile.")
@@ -148,7 +149,7 @@ class FakeLog(TorchDispatchMode):
             narrow = (self._cast(each, torch.bfloat16) for each in args[:2])
             return self._cast(self._fake(func, (*narrow, *args[2:]), kwargs), args[0].dtype)
         has_shape = any(type(each) is list and each and type(each[0]) is int for each in args)
-        if has_shape and not (func.is_view or func._schema.is_mutable):
+        if has_shape and not (func.is_view or torch_private.schema_of(func).is_mutable):
             args = trees.map_tensors(args, self._twins.without_value)
         return self._twins.mode.dispatch(func, (), tuple(args), kwargs)
 
@@ -159,10 +160,12 @@ class FakeLog(TorchDispatchMode):
         return f"{func} (in {self.function})" if self.function else str(func)
 
     def _log(self, func: OpOverload, result: Any, inputs: list[Tensor]) -> None:
-        given = {each.untyped_storage()._cdata for tensor in inputs for each in dense_parts(tensor)}
+        given = {
+            storage_id(each.untyped_storage()) for tensor in inputs for each in dense_parts(tensor)
+        }
         for part in (each for tensor in _tensors(result) for each in dense_parts(tensor)):
             storage, found = part.untyped_storage(), storage_of(part)
-            key = storage._cdata
+            key = storage_id(storage)
             earlier = self._alive.get(key)
             is_new = earlier[0].storage != found if earlier else key not in given
             if found is None or not is_new:
@@ -179,12 +182,12 @@ class FakeLog(TorchDispatchMode):
                 self._overwritable = self._overwritten(func, inputs[0], allocated)
 
     def _allocated(self, func: OpOverload, storage: Storage) -> Allocated:
-        running = torch._C._current_autograd_node()
-        node = None if running is None else Node(running.name(), running._sequence_nr())
+        running = torch_private.running_node()
+        node = None if running is None else Node(running.name(), torch_private.node_number(running))
         return Allocated(storage, self.function or func.overloadpacket.__name__, node)
 
     def _overwritten(self, func: OpOverload, first: Tensor, result: Allocated) -> int | None:
-        key = first.untyped_storage()._cdata if first.layout == torch.strided else None
+        key = storage_id(first.untyped_storage()) if first.layout == torch.strided else None
         if key not in self._alive or self._alive[key][0].storage.size != result.storage.size:
             return None
         if func is not aten.add.Tensor:
@@ -216,11 +219,3 @@ def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [each for each in trees.leaves(value) if isinstance(each, Tensor)]
-
-
-def _written(func: OpOverload, args: Any, kwargs: Any) -> list[Any]:
-    return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._C import _functorch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
+
+from tapeless import torch_private
+from tapeless.torch_private import FakeTensor
 
 _KNOWN_ELEMENTS = 2**20
 
@@ -38,10 +38,7 @@ class Twins:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # A fallback kernel would run on real zeros.
-        self.mode = FakeTensorMode(allow_fallback_kernels=False)
-        # A foreign kernel then gets an error, and not a null pointer to write through.
-        self.mode._allow_unsafe_data_ptr_access = False
+        self.mode = torch_private.new_fake_mode()
         self._twins: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._storages: dict[tuple[UntypedStorage, bool], UntypedStorage] = {}
@@ -54,7 +51,7 @@ class Twins:
         if type(tensor) is FakeTensor and tensor.fake_mode is self.mode:
             return tensor
         if (twin := self._twins.get(id(tensor))) is None:
-            with torch._C.DisableTorchFunction():
+            with torch_private.no_torch_function():
                 if self._is_ours(tensor) or is_lazy(tensor):
                     return self.as_fake(tensor) if self._is_spoiled(tensor) else tensor
             with _plainly():
@@ -123,15 +120,17 @@ class Twins:
     def _state(self, tensor: Tensor) -> bool | None:
         if type(tensor) is not Tensor:
             return None
-        with torch._C.DisableTorchFunction():
-            has_storage = torch._C._has_storage(tensor) and not _is_wrapped(tensor)
+        with torch_private.no_torch_function():
+            has_storage = torch_private.has_storage(tensor) and not _is_wrapped(tensor)
             return self._is_intact.get(tensor.untyped_storage()) if has_storage else None
 
     def _is_spoiled(self, tensor: Tensor) -> bool:
         return self._state(tensor) is False
 
     def _is_ours(self, tensor: Tensor) -> bool:
-        is_wrapper = _is_wrapped(tensor) or (type(tensor) is not FakeTensor and is_fake(tensor))
+        is_wrapper = _is_wrapped(tensor) or (
+            type(tensor) is not FakeTensor and torch_private.is_fake(tensor)
+        )
         return is_wrapper or self._state(tensor) is not None
 
     def _with_autograd(self, real: Tensor) -> Tensor:
@@ -140,16 +139,16 @@ class Twins:
         for name, value in vars(real).items():
             vars(twin).setdefault(name, value)
         if isinstance(real, nn.Parameter):
-            twin._is_param = True
+            torch_private.mark_as_parameter(twin)
         if real.is_leaf and real.grad is not None:
             twin.grad_dtype = real.grad_dtype
             twin.grad = self._copy(real.grad)
         if real.requires_grad:
             twin.requires_grad_()
-            for hook in (real._backward_hooks or {}).values():
+            for hook in (torch_private.gradient_hooks(real) or {}).values():
                 twin.register_hook(hook)
             # An optimizer that steps during backward looks itself up by the parameter.
-            for hook in (real._post_accumulate_grad_hooks or {}).values():
+            for hook in (torch_private.accumulation_hooks(real) or {}).values():
                 twin.register_post_accumulate_grad_hook(functools.partial(_call_on, hook, real))
         return twin
 
@@ -184,15 +183,13 @@ def _meta_storage(like: Tensor) -> UntypedStorage:
 def _view(like: Tensor, storage: UntypedStorage) -> Tensor:
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)
     view = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
-    torch._C._set_conj(view, like.is_conj())
-    torch._C._set_neg(view, like.is_neg())
+    torch_private.set_conj(view, like.is_conj())
+    torch_private.set_neg(view, like.is_neg())
     return view
 
 
 def _is_wrapped(tensor: Tensor) -> bool:
-    return _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(
-        tensor
-    )
+    return torch_private.is_wrapped(tensor) or torch_private.is_legacy_batched(tensor)
 
 
 def _call_on(hook: Callable[[Tensor], None], real: Tensor, _twin: Tensor) -> None:
@@ -202,9 +199,9 @@ def _call_on(hook: Callable[[Tensor], None], real: Tensor, _twin: Tensor) -> Non
 @contextmanager
 def _plainly() -> Iterator[None]:
     with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes(),
-        torch._C._DisableFuncTorch(),
+        torch_private.no_torch_function(),
+        torch_private.no_dispatch_modes(),
+        torch_private.no_transforms(),
         torch.inference_mode(False),
     ):
         yield

@@ -86,9 +86,9 @@ def _place(stacks: tl.tensor, P: tl.constexpr) -> tl.tuple:
 
 
 @triton.constexpr_function
-def _bit(turn: int, P: tl.constexpr) -> int:
+def _bit(turn: int, stages: int, is_increasing: bool) -> int:
     """Which of the phase's bits its stages pair, in the order of application."""
-    return turn if P.INCREASING else P.STAGES - 1 - turn
+    return turn if is_increasing else stages - 1 - turn
 
 
 @triton.jit
@@ -155,7 +155,7 @@ def _load_matrices(twiddle: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tl.t
     matrices = ()
     for turn in tl.static_range(P.STAGES):
         if P.TIED:
-            stride = 2 ** (P.LOW + _bit(turn, P))
+            stride = 2 ** (P.LOW + _bit(turn, P.STAGES, P.INCREASING))
             index = stride - 2**P.LOW + pair % stride
         else:
             index = turn * 2 ** (P.BITS - 1) + pair
@@ -180,10 +180,10 @@ def _store_sums(
 ) -> None:
     """To ``(parts, stacks, the phase's matrices, 4)``. Tied ones have a part for more tiles."""
     pairs: tl.constexpr = 2**P.TILE // 2
-    count: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P)) if P.TIED else pairs
+    count: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P.STAGES, P.INCREASING)) if P.TIED else pairs
     pair = _indices(tile, count, pairs, 1, P)
     if P.TIED:
-        stride: tl.constexpr = 2 ** (P.LOW + _bit(TURN, P))
+        stride: tl.constexpr = 2 ** (P.LOW + _bit(TURN, P.STAGES, P.INCREASING))
         part = part * 2 ** (P.BITS - P.TILE - P.LOW + P.NEAR) + tile // 2 ** (P.LOW - P.NEAR)
         index = (part * stacks + stack) * (2**P.LOW * (2**P.STAGES - 1))
         index += stride - 2**P.LOW + pair % stride
@@ -228,7 +228,7 @@ def _stack(tensors: tl.tuple) -> tl.tensor:
 @triton.jit
 def _halves(level: tl.tuple, TURN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
     """The lower and the higher number of each pair."""
-    stride: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P))
+    stride: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P.STAGES, P.INCREASING))
     pairs: tl.constexpr = 2**P.TILE // 2
     low, high = (), ()
     for each in tl.static_range(P.PARTS):
@@ -240,7 +240,7 @@ def _halves(level: tl.tuple, TURN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _joined(halves: tl.tuple, TURN: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    stride: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P))
+    stride: tl.constexpr = 2 ** (P.NEAR + _bit(TURN, P.STAGES, P.INCREASING))
     level = ()
     for each in tl.static_range(P.PARTS):
         two = tl.join(halves[0][each], halves[1][each])

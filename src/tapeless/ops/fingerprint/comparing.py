@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tapeless.ops.fingerprint.reference import BUCKETS, HASH, LARGEST, RECIPROCAL
+from tapeless.ops.fingerprint.reference import BITS, BUCKETS, HASH, LARGEST, RECIPROCAL
 
 # How far two orders of summation may move a tensor, relative to its size. In bfloat16 that is what
 # a sum of some hundred terms does, and under half of what dropping one element in 500 does.
@@ -31,6 +31,7 @@ class Fingerprint:
     def __init__(self, row: NDArray[np.float64], size: int) -> None:
         self._sums, self._size = row[:BUCKETS], size
         self._largest, self._hash = float(row[LARGEST]), int(row[HASH]) % 2**32
+        self._bits = int(row[BITS]) if len(row) > BITS else 0
         self.is_mask = size > BUCKETS and self._largest * float(row[RECIPROCAL]) < 1 + 1e-12
         """Whether all of its elements that are not zero have one magnitude."""
 
@@ -43,12 +44,19 @@ class Fingerprint:
         difference, norm = math.hypot(*(other._sums - self._sums)), math.hypot(*self._sums)
         return difference / norm if norm else math.inf if difference else 0.0
 
+    def equals(self, other: "Fingerprint") -> bool:
+        if self._bits:
+            return (self._hash, self._bits) == (other._hash, other._bits)
+        return self.allows(other)
+
     def allows(self, other: "Fingerprint", rounding: float = 0.0, floor: float = 0.0) -> bool:
         """``rounding`` is relative. ``floor`` is an error that every element may have besides."""
         if self._hash != other._hash:
             return False
         largest = max(self._largest, other._largest)
         if self.is_mask and other.is_mask and min(self._largest, other._largest) > floor:
+            if self._bits:
+                return self._bits == other._bits
             pattern = np.abs(other._sums / other._largest - self._sums / self._largest).max()
             slack = _MASK_SLACK if self._largest != other._largest else _MASK_SLACK**3
             if pattern > slack:

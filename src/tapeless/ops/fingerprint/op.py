@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.backends import selection
+from tapeless.ops.fingerprint import batched, native
+from tapeless.ops.fingerprint.pending import Pending, Table, joined
 from tapeless.ops.fingerprint.reference import BUCKETS, WIDTH, Operand, as_numbers
 from tapeless.ops.fingerprint.trial import trial
 from tapeless.ops.kernels import Kernels
 
 KERNELS = Kernels(__package__, trial)
-
-Table = NDArray[np.float64] | Tensor
-"""A row for each tensor. Triton's stays on its device."""
 
 _PLAIN = (Tensor, nn.Parameter)
 _ORDINARY_TYPES = {torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64}
@@ -39,7 +37,7 @@ def is_ordinary(tensor: Tensor) -> bool:
         and tensor.dtype in _ORDINARY_TYPES
         and not (tensor.is_nested or tensor.is_neg())
         # Meta and zero tensors have no memory, nor have those whose storage FSDP has freed.
-        and torch._C._has_storage(tensor)
+        and torch_private.has_storage(tensor)
         and tensor.data_ptr() > tensor.storage_offset() * 8
     )
 
@@ -53,7 +51,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor] | None:
         if (names := _SPARSE_PARTS.get(tensor.layout)) is None:
             return None
         return _parts_of_all([getattr(tensor.detach(), name)() for name in names])
-    if tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor():
+    if tensor.is_nested or tensor.is_quantized or torch_private.is_zero_tensor(tensor):
         return None
     # FSDP frees the storage of weights that are still referred to.
     if tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -63,47 +61,46 @@ def dense_parts(tensor: Tensor) -> list[Tensor] | None:
     return [tensor.detach().resolve_neg() if tensor.is_neg() else tensor]
 
 
-def fingerprints(parts: Sequence[Tensor], strides: Sequence[tuple[int, ...]]) -> Table:
-    """Of ``dense_parts``, each read in the order that its memory would have with those strides."""
+def fingerprints(
+    parts: Sequence[Tensor], strides: Sequence[tuple[int, ...]], like: Table | None = None
+) -> Table:
+    """Of ``dense_parts``, each read in the order that its memory would have with those strides.
+
+    They compare with the table that they are to be ``like``, even if a kernel fails its trial.
+    """
     operands = list(map(_operand, parts, strides))
+    if not operands:
+        return np.zeros((0, WIDTH))
     devices = {each.device for each in parts}
     if len(devices) == 1:
-        return _on_one_device(operands, *devices)
-    rows = [_on_one_device([each], each.tensor.device) for each in operands]
-    on_devices = [each for each in rows if isinstance(each, Tensor)]
-    if not on_devices:
-        return np.concatenate([np.zeros((0, WIDTH)), *rows])
-    home = on_devices[0].device
-    return torch.cat([torch.as_tensor(each, device=home) for each in rows])
-
-
-def read(tables: Sequence[Table]) -> list[NDArray[np.float64]]:
-    """On the host. This waits once, for all that are on a device."""
-    waiting = [each for each in tables if isinstance(each, Tensor)]
-    found = iter(list[NDArray[np.float64]]())
-    if waiting:
-        joined = np.array(torch.cat([each.to(waiting[0].device) for each in waiting]).tolist())
-        found = iter(np.split(joined, np.cumsum([len(each) for each in waiting])))
-    return [next(found) if isinstance(each, Tensor) else each for each in tables]
-
-
-def _on_one_device(operands: list[Operand], device: torch.device) -> Table:
-    requested = selection.requested()
+        return _on_one_device(operands, devices.pop(), like)
     # A step on a GPU may save a number on the CPU.
+    places = [[row for row, part in enumerate(parts) if part.device == each] for each in devices]
+    tables = [
+        _on_one_device([operands[row] for row in rows], device, like)
+        for rows, device in zip(places, devices, strict=True)
+    ]
+    return joined(tables, [row for rows in places for row in rows])
+
+
+def _on_one_device(operands: list[Operand], device: torch.device, like: Table | None) -> Table:
+    requested = selection.requested()
     if requested is not None and selection.obstacle(requested, device) is not None:
         requested = None
     backend = selection.resolve(requested, device)
-    if backend == "triton":
-        dtypes = {as_numbers(each.tensor).dtype for each in operands}
-        if any(KERNELS.choose(requested, device, dtype) != backend for dtype in dtypes):
-            backend = "reference"
-    table: Table = KERNELS[backend].fingerprints(operands)
-    return table
+    if backend == "native":
+        return native.fingerprints(operands)
+    if backend == "reference" or (isinstance(like, Pending) and device in like.batched_on):
+        return batched.fingerprints(operands)
+    for dtype in {as_numbers(each.tensor).dtype for each in operands}:
+        if KERNELS.choose(requested, device, dtype) != backend:
+            return batched.fingerprints(operands)
+    return Pending([KERNELS[backend].fingerprints(operands)], np.asarray)
 
 
 def _parts_of_subclass(tensor: Any) -> list[Tensor] | None:
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_private.no_subclass_function():
             return dense_parts(tensor.detach().as_subclass(Tensor))
     if hasattr(tensor, "trigger_wait"):  # A collective's result.
         return dense_parts(tensor.trigger_wait())

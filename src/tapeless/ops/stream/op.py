@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.backends import selection
 from tapeless.ops.kernels import Kernels
 from tapeless.ops.memory import is_lazy
@@ -20,7 +19,9 @@ _REAL_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor) or dry_run.state.is_active)
+    return not (
+        tensor.is_meta or isinstance(tensor, torch_private.FakeTensor) or dry_run.state.is_active
+    )
 
 
 def has_kernels(tensor: Tensor) -> bool:

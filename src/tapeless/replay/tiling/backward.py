@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from tapeless import torch_private
 from tapeless.replay.tiling.places import Blend, Place
 from tapeless.replay.tiling.program import Program
 from tapeless.replay.tiling.refusal import Refusal
@@ -24,7 +25,7 @@ def custom_nodes(outputs: Iterable[Tensor], first: int) -> list[Any]:
     seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and node._sequence_nr() >= first:
+        if node is not None and node not in seen and torch_private.node_number(node) >= first:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     custom: list[Any] = [
@@ -32,7 +33,7 @@ def custom_nodes(outputs: Iterable[Tensor], first: int) -> list[Any]:
         for node in seen
         if isinstance(node, BackwardCFunction) and not type(node).__name__.startswith(_OURS)
     ]
-    return sorted(custom, key=lambda node: -node._sequence_nr())
+    return sorted(custom, key=lambda node: -torch_private.node_number(node))
 
 
 def follow(node: Any, program: Program, *, is_whole: bool) -> None:
@@ -43,7 +44,7 @@ def follow(node: Any, program: Program, *, is_whole: bool) -> None:
         return (None if tensor is None else samples.place(tensor)) or Blend.SUM
 
     gradients: list[Tensor | None] = []
-    for index in range(len(node._input_metadata)):
+    for index in range(len(torch_private.gradient_forms(node))):
         gradient = None
         if (output := program.edges.get((node, index))) is not None:
             gradient = operators.fakes.like(output)
@@ -66,7 +67,7 @@ def follow(node: Any, program: Program, *, is_whole: bool) -> None:
         expected, place = place_of_gradient(source), samples.place(gradient)
         if isinstance(place, Place) and (source is None or gradient.shape != source.shape):
             # Autograd sums a gradient over the dimensions that its tensor was broadcast along.
-            shape = edge[0]._input_metadata[edge[1]].shape
+            shape = torch_private.gradient_forms(edge[0])[edge[1]].shape
             dim = place.dim - (gradient.ndim - len(shape))
             place = Blend.SUM if dim < 0 or shape[dim] == 1 else Place(dim, place.run)
         if place != expected:

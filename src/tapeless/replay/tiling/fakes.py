@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tapeless import torch_private
+from tapeless.torch_private import FakeTensor, OpOverload
 from tapeless.trees import map_leaves
 
 
@@ -18,10 +17,7 @@ class Fakes:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # A fallback kernel would run on real zeros.
-        self._mode = FakeTensorMode(allow_fallback_kernels=False)
-        # A foreign kernel then gets an error, and not a null pointer to write through.
-        self._mode._allow_unsafe_data_ptr_access = False
+        self._mode = torch_private.new_fake_mode()
         self._moved: dict[int, tuple[Tensor, Tensor]] = {}
 
     def owns(self, value: object) -> bool:
@@ -32,7 +28,7 @@ class Fakes:
         order = list(range(tensor.ndim))
         if 0 not in tensor.stride():
             order.sort(key=tensor.stride, reverse=True)
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with torch_private.no_torch_function(), torch_private.no_dispatch_modes():
             meta = torch.empty_permuted(
                 shape or tensor.shape, order, dtype=tensor.dtype, device="meta"
             )
@@ -47,7 +43,11 @@ class Fakes:
         return self._moved[id(value)][1]
 
     def run(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        with (
+            torch_private.no_dispatch_modes()
+            if torch_private.count_dispatch_modes()
+            else nullcontext()
+        ):
             args, kwargs = map_leaves((tuple(args), kwargs), self._converted)
             return self._mode.dispatch(func, (), args, kwargs)
 

@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-)
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tapeless import torch_private
 from tapeless.replay.randomness import is_random
 from tapeless.replay.tiling.fakes import Fakes
 from tapeless.replay.tiling.places import Blend, Place
 from tapeless.replay.tiling.refusal import Failure, Interaction, Refusal
 from tapeless.replay.tiling.rules import Arguments, name_of, rule_for
 from tapeless.replay.tiling.samples import Samples, storage_of
+from tapeless.torch_private import (
+    FakeTensor,
+    NeedsValue,
+    NeedsValueForShape,
+    OpOverload,
+    TorchDispatchMode,
+)
 from tapeless.trees import tensors_in
 
 aten = torch.ops.aten
@@ -89,7 +90,7 @@ class Operators(TorchDispatchMode):
             return args[0].fake_device
         if any(kind is not FakeTensor for kind in types if _has_own_dispatch(kind)):
             return NotImplemented
-        with self.keeping_refusals(), torch._C.DisableTorchFunction():
+        with self.keeping_refusals(), torch_private.no_torch_function():
             if not isinstance(func, OpOverload):
                 raise Refusal(f"calls {func.name()}, which cannot be looked into")
             if func.namespace in ("prim", "profiler"):
@@ -100,16 +101,10 @@ class Operators(TorchDispatchMode):
                 return self.outside_calls(func, args, kwargs)
 
     def _dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, parameters = name_of(func), func._schema.arguments
+        name, parameters = name_of(func), torch_private.schema_of(func).arguments
         given = {each.name: each.default_value for each in parameters}
         given |= dict(zip(given, args, strict=False)) | kwargs
-        written = tensors_in(
-            [
-                given[each.name]
-                for each in parameters
-                if each.alias_info and each.alias_info.is_write
-            ]
-        )
+        written = tensors_in(torch_private.written_by(func, args, kwargs))
         self._require_no_effects(func, given, written)
         self.writes += bool(written)
         given = {each.name: given[each.name] for each in parameters if not each.is_out}
@@ -219,10 +214,8 @@ class Operators(TorchDispatchMode):
         return result
 
     def _decompose(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        from torch._decomp import decomposition_table
-
         with self:
-            result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+            result = torch_private.decompositions.get(func, func.decompose)(*args, **kwargs)
         if result is NotImplemented:
             raise Refusal(f"calls {func}, which is not known to keep samples apart")
         return result
@@ -230,7 +223,7 @@ class Operators(TorchDispatchMode):
     def _fake(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return self.fakes.run(func, args, kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException):
+        except (NeedsValue, NeedsValueForShape):
             raise Refusal(f"decides something from its samples' values, with {func}") from None
         except Exception as error:
             raise Failure(error) from None

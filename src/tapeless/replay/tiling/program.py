@@ -145,7 +145,9 @@ class Program(TorchFunctionMode):
         return result
 
     def _require_allowed(self, func: Any, name: str, inputs: list[Tensor]) -> None:
-        if func is Tensor.register_hook or getattr(func, "__self__", None) is Tensor.grad_fn:
+        # torch 2.11's checkpoint asks for the node of an empty tensor, which has no gradient.
+        takes_node = getattr(func, "__self__", None) is Tensor.grad_fn and inputs[0].numel()
+        if func is Tensor.register_hook or takes_node:
             raise Refusal("hooks a gradient")
         if any(func is each for each in _GRADIENTS):
             raise Refusal("takes a gradient of its own")

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from tapeless import torch_private
+from tapeless.torch_private import OpOverload
 
 Labels = Sequence[Hashable | None]
 """One for each dimension. Those that are missing at the end are None."""
@@ -24,13 +26,15 @@ Arguments = dict[str, Any]
 class Signature(NamedTuple):
     operands: list[tuple[Any, Labels]]
     """A tensor that is left out has no labels."""
-    results: Sequence[Labels]
-    """The last stands for all further results."""
+    results: Sequence[Labels | None]
+    """The last stands for all further results. None is for one that no operand bears on."""
 
 
 Rule = Callable[[Arguments], Signature]
 
 _RULES: dict[str, Rule] = {}
+_FLASH = ("_flash_attn_forward", "_flash_attn_backward")
+_BESIDE_FLASH = ("alibi_slopes", "rng_state")
 _SPATIAL = re.compile(r"(?:pool|upsample_[a-z_]+|reflection_pad|replication_pad)([123])d")
 
 
@@ -44,9 +48,14 @@ def name_of(func: OpOverload) -> str:
 @functools.cache
 def rule_for(func: OpOverload) -> Rule | None:
     name = name_of(func)
+    # Builds of flash-attn register under names of their own.
+    if "flash_attn" in func.namespace and name.endswith(_FLASH):
+        return _flash_attention
     if name in _RULES or func.namespace != "aten":
         return _RULES.get(name)
-    out_of_place = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
+    out_of_place = getattr(
+        getattr(torch.ops.aten, name, None), torch_private.overload_name(func), func
+    )
     tags = {*func.tags, *out_of_place.tags}
     if torch.Tag.pointwise in tags:
         return _pointwise
@@ -251,6 +260,19 @@ def _attention(given: Arguments) -> Signature:
     return Signature(operands, [labels, []])
 
 
+def _flash_attention(given: Arguments) -> Signature:
+    """Its results are the output, its log-sums, and perhaps probabilities and a random state."""
+    names = ("q", "k", "v", "out", "softmax_lse", "dout", "dq", "dk", "dv")
+    operands: list[tuple[Any, Labels]] = [(given.get(name), [0]) for name in names]
+    if (slopes := given.get("alibi_slopes")) is not None:
+        operands.append((slopes, [0] * (slopes.ndim - 1)))
+    # Any other tensor says where packed sequences begin, or is a cache.
+    others = (value for name, value in given.items() if name not in (*names, *_BESIDE_FLASH))
+    if _first(given).ndim != 4 or _tensors(others):
+        return Signature([], [[]])
+    return Signature(operands, [[0]] if "dout" in given else [[0], [0], [0], None])
+
+
 def _product(equation: str, given: Arguments) -> Signature:
     *factors, result = re.split(",|->", equation)
     *added, left, right = _tensors(given.values())
@@ -302,7 +324,7 @@ def _index_put(given: Arguments) -> Signature:
         mask = (tensors[0], range(start, start + tensors[0].ndim))
         return Signature([(x, range(x.ndim)), mask], [range(x.ndim)])
     operands, (read,) = _index(given)
-    if not operands:
+    if not operands or read is None:
         return Signature([], [[]])
     labels = operands[0][1]
     written = [each if each in labels else None for each in read]

@@ -112,8 +112,9 @@ class Samples:
                 if dim < tensor.ndim and not self.is_uniform(tensor, Place(dim, run)):
                     raise Divergence(name)
         for index, result in enumerate(results):
-            labels = signature.results[min(index, len(signature.results) - 1)]
-            dim = list(labels).index(label) if label in labels else result.ndim
+            if (own := signature.results[min(index, len(signature.results) - 1)]) is None:
+                continue
+            dim = list(own).index(label) if label in own else result.ndim
             if dim < result.ndim and result.shape[dim] == size:
                 self._note_result(name, result, Place(dim, run))
             elif index:

@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import parametrize
 
-from tapeless import trees
+from tapeless import torch_private, trees
 from tapeless.replay.reach import is_caching_weights
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
@@ -56,7 +55,7 @@ class Situation:
         tensors = [id(each) for each in trees.leaves(inputs) if isinstance(each, Tensor)]
         settings = Settings.for_steps(state[0].device)
         self._facts: list[object] = [tiling, settings, *step.kwargs, *map(tensors.index, tensors)]
-        self._facts.append(is_caching_weights() and len(parametrize._cache))
+        self._facts.append(is_caching_weights() and len(torch_private.weight_cache))
         modules, values = list(step.module.modules()), _inside(inputs)
         for module in modules:
             own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}

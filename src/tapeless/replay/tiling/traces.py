@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tapeless import torch_private
 from tapeless.errors import ReplayError
 from tapeless.replay.reach import reach_of
 from tapeless.replay.step import Step
@@ -48,7 +48,7 @@ def take_back(name: str, lent: weakref.WeakSet[Any]) -> None:
         if not issubclass(type(value), Tensor):
             return False
         # Any tensor of the process may come here, such as a lazy layer's or one without a storage.
-        with torch._C.DisableTorchFunction(), suppress(RuntimeError):
+        with torch_private.no_torch_function(), suppress(RuntimeError):
             return storage_of(value) in lent
         return False
 

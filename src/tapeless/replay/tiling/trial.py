@@ -1,7 +1,5 @@
 """Running a step on fake samples: once at each size of tile, and then on the whole batch."""
 
-import logging
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tapeless import dry_run
+from tapeless import dry_run, torch_private
 from tapeless.errors import is_out_of_memory
-from tapeless.replay.saved import next_node_number
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
-from tapeless.replay.tiling import backward, traces
+from tapeless.replay.tiling import backward, flash, traces
 from tapeless.replay.tiling.cutting import Inputs, Tiling
 from tapeless.replay.tiling.fakes import Fakes
 from tapeless.replay.tiling.operators import Operators
@@ -32,18 +26,6 @@ from tapeless.undoing import Undos, undoing
 
 Shared = tuple[bool, ...] | None
 """``Tiling.shared``, or None if tiles would only turn views into copies."""
-
-
-class _State(threading.local):
-    is_on_trial = False
-
-
-_state = _State()
-
-
-def is_on_trial() -> bool:
-    """A stack inside the step is then to run as under ``Store``, which computes the same."""
-    return _state.is_on_trial
 
 
 class Trial:
@@ -100,7 +82,7 @@ class Trial:
     def _follow(self, undos: Undos, program: Program, size: int) -> Shared:
         is_whole = size == self._tiling.batch
         state, kwargs = inputs = self._stand_ins(program, size)
-        first_node = next_node_number()
+        first_node = torch_private.next_node_number()
         require_unchanged = traces.watch(undos, self._step, inputs)
         with program.running():
             output = self._step.with_arguments(kwargs)(*state)
@@ -132,7 +114,7 @@ class Trial:
             if real.layout != torch.strided or real.is_nested:
                 raise Refusal("takes a sparse or nested tensor, which cannot be cut")
             if id(real) not in made:
-                with _disable_current_modes():
+                with torch_private.no_dispatch_modes():
                     fake = self._fakes.like(real).narrow(axis, 0, size).detach()
                 place = Place(axis, 1) if size == self._tiling.batch else Blend.UNKNOWN
                 made[id(real)] = program.operators.stand_in(fake, place, is_writable=False)
@@ -154,12 +136,13 @@ class Trial:
 def _isolated(device: torch.device) -> Iterator[None]:
     """Outer dispatch modes stay, to run the operators on shared tensors in their own way."""
     with ExitStack() as stack:
-        modes = _get_current_function_mode_stack()
+        modes = torch_private.function_modes()
         # A prediction's function mode would swap our fake tensors for its own.
         for mode in reversed(modes):
-            if not isinstance(mode, DeviceContext):
-                stack.enter_context(_pop_mode_temporarily())
+            if not isinstance(mode, torch_private.DefaultDeviceMode):
+                stack.enter_context(torch_private.without_top_function_mode())
         stack.enter_context(dry_run.active(False))
+        stack.enter_context(flash.without_unpadding())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(Settings.for_steps(device).applied())
         # An enclosing stack must not take these tensors for its own.
@@ -169,9 +152,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         filters: Any = warnings.filters
         filters.insert(0, silence := ("ignore", None, Warning, None, 0))
         stack.callback(lambda: silence in filters and filters.remove(silence))
-        # It logs each error with its traceback before raising it.
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        logger = torch_private.fake_tensor_logger()
         stack.callback(setattr, logger, "disabled", logger.disabled)
-        stack.callback(setattr, _state, "is_on_trial", _state.is_on_trial)
-        logger.disabled = _state.is_on_trial = True
+        logger.disabled = True
         yield

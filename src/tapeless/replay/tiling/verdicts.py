@@ -1,21 +1,20 @@
 """Whether a step may be tiled, remembered for as long as nothing that it depends on changes."""
 
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tapeless import dry_run
-from tapeless.replay.hooks import unwrapped
+from tapeless import dry_run, torch_private
+from tapeless.replay.hooks import global_tables, unwrapped
 from tapeless.replay.step import Step
 from tapeless.replay.tiling.cutting import Tiling
 from tapeless.replay.tiling.refusal import Refusal
 from tapeless.replay.tiling.situation import Situation
-from tapeless.replay.tiling.trial import Trial
 from tapeless.wrappers import distributed_types
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -41,6 +40,18 @@ class _Known:
 _known = WeakIdKeyDictionary()
 
 
+class _State(threading.local):
+    is_on_trial = False
+
+
+_state = _State()
+
+
+def is_on_trial() -> bool:
+    """A stack inside the step is then to run as under ``Store``, which computes the same."""
+    return _state.is_on_trial
+
+
 def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Verdict:
     """Whether ``tiles`` pieces along ``axis`` give the step's results and gradients."""
     if (tiling := Tiling.even(state, tiles, axis)) is None:
@@ -57,8 +68,7 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
         return remembered
     # A first call may set something up. One that changes it every time would do so for each tile.
     for _ in range(2):
-        trial = Trial(step, state, tiling)
-        verdict = _outcome(trial, tiling)
+        verdict, has_read_values = _try(step, state, tiling)
         earlier, situation = situation, Situation(step, state, tiling, known.logs)
         known.logs |= (grown := earlier.grown_in(situation))
         if not (changed := earlier.changed_in(situation) - known.logs):
@@ -67,7 +77,7 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
         known.changes_a_variable = True
         return Verdict(None, _CHANGES_A_VARIABLE)
     # In a prediction, a step may fail for want of values that a real call has.
-    if not trial.has_read_values and not (verdict.refusal and dry_run.state.is_active):
+    if not has_read_values and not (verdict.refusal and dry_run.state.is_active):
         if len(known.verdicts) >= _VERDICTS_PER_MODULE:
             del known.verdicts[next(iter(known.verdicts))]
         if grown:  # The next call will leave these out.
@@ -76,12 +86,21 @@ def judge(step: Step, state: Sequence[Tensor], tiles: int, axis: int = 0) -> Ver
     return verdict
 
 
-def _outcome(trial: Trial, tiling: Tiling) -> Verdict:
+def _try(step: Step, state: Sequence[Tensor], tiling: Tiling) -> tuple[Verdict, bool]:
+    """The verdict, and whether it rests on values that the next call may find changed."""
+    # Imported here, as it builds on private classes of torch's.
+    from tapeless.replay.tiling.trial import Trial
+
+    trial, earlier = Trial(step, state, tiling), _state.is_on_trial
     try:
+        _state.is_on_trial = True
         shared = trial.run()
     except Refusal as error:
-        return Verdict(None, str(error))
-    return Verdict(None if shared is None else replace(tiling, shared=shared))
+        return Verdict(None, str(error)), trial.has_read_values
+    finally:
+        _state.is_on_trial = earlier
+    verdict = Verdict(None if shared is None else replace(tiling, shared=shared))
+    return verdict, trial.has_read_values
 
 
 def forget(module: nn.Module) -> None:
@@ -100,7 +119,9 @@ def _obstacle(called: list[nn.Module]) -> str | None:
 
 def _has_hooks(called: list[nn.Module]) -> bool:
     tables = [getattr(module, name) for module in called for name in _HOOKS]
-    tables += [getattr(torch_module, f"_global{name}") for name in _HOOKS if called]
+    if called:
+        tables += global_tables()
+        tables += [torch_private.global_backward_pre_hooks, torch_private.global_backward_hooks]
     # Those of transformers stay installed, and idle unless their outputs are asked for.
     return any(
         not (getattr(unwrapped(hook), "__module__", None) or "").startswith("transformers.")
