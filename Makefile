@@ -2,21 +2,47 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the project is developed against; the package itself takes 2.11 and later.
 TORCH ?= torch==2.13.0
+NEWEST_TORCH ?= torch==2.14.1
 # Installed without their dependencies, which would replace torch.
 PEERS := revlib==1.7.2 revtorch==0.2.4 memcnn==1.5.2 torchdeq==0.1.0
-PART ?= reversible
+# What `make test` installs beside the package, and any constraints for pip.
+EXTRA ?= dev
+CONSTRAINTS ?=
+OUT ?= build/gpu
+# The tests of all that leans on torch's private names, its compiler and its fake tensors.
+VERSION_SENSITIVE := tests/test_torch_private.py tests/measure tests/replay tests/gpu \
+  tests/nn/test_settings.py tests/nn/test_tiles.py tests/nn/test_tile_rules.py \
+  tests/nn/test_wrappers.py tests/nn/test_random_layers.py tests/pretrained \
+  $(wildcard tests/ops/*/test_with_torch.py) tests/ops/test_dispatch_modes.py
 
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
+RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 SANITIZED := build/sanitize
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint bench sanitize clean
+.PHONY: run test test-newest test-oldest gpu lint bench sanitize clean
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/tapeless train $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(ARGS) $(TESTS)
+
+test-newest:
+	$(MAKE) test VENV=build/newest EXTRA=test TORCH="$(NEWEST_TORCH)" \
+	  TESTS="$(or $(TESTS),$(VERSION_SENSITIVE))"
+
+test-oldest: build/oldest.txt
+	$(MAKE) test VENV=build/oldest EXTRA=test TORCH=torch CONSTRAINTS=$<
+
+build/oldest.txt: pyproject.toml
+	mkdir -p build
+	$(PYTHON) tools/floors.py > $@
+
+gpu:
+	@$(PYTHON) tools/qualify_gpu.py --out "$(OUT)" $(PART) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,7 +52,7 @@ lint: $(INSTALLED)
 	$(BIN)/clang-format --dry-run --Werror csrc/*
 
 bench: $(INSTALLED)
-	$(BIN)/tapeless bench $(PART) $(ARGS)
+	$(BIN)/tapeless bench $(or $(PART),reversible) $(ARGS)
 
 # Python is not built with the sanitizer, so its runtime must be loaded first; and C++'s with it,
 # or the first exception aborts. Python's own leaks would hide everything else.
@@ -45,10 +71,17 @@ sanitize:
 clean:
 	rm -rf $(VENV) build dist
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tapeless needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	$(BIN)/python -m pip install --quiet --no-deps $(PEERS)
+
+$(RUNNABLE): $(SOURCES) | $(BIN)/python
+	$(PIP) "$(TORCH)"
+	$(PIP) --editable .
 	touch $@
+
+$(INSTALLED): $(SOURCES) | $(BIN)/python
+	$(PIP) "$(TORCH)"
+	$(PIP) --editable ".[$(EXTRA)]"
+	$(PIP) --no-deps $(PEERS)
+	touch $(RUNNABLE) $@

@@ -48,6 +48,7 @@ def test_slim(budget):
 
 @pytest.mark.parametrize("model", ["--depth=1", "--model=equilibrium"])
 def test_a_run_moves_between_the_gpu_and_the_cpu(model):
+    pytest.importorskip("webencodings")
     assert main(["train", *TINY, model, "--steps=4", "--out=cpu"]) == 0
     assert main(["train", *TINY, model, "--steps=1", "--out=both", "--device=cuda"]) == 0
     for steps, device in ((2, "cpu"), (4, "cuda")):
@@ -60,6 +61,7 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(model):
 
 @pytest.mark.parametrize("options", [[], ["--shard"]], ids=["ddp", "fsdp2"])
 def test_torchrun_on_up_to_two_gpus(options):
+    pytest.importorskip("webencodings")
     count = min(2, torch.cuda.device_count())
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = ["-m", "tapeless", "train", *TINY, "--depth=2", "--steps=3"]

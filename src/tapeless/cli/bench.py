@@ -14,6 +14,7 @@ from tapeless.bench import (
     butterfly,
     equilibrium,
     fold,
+    gpu,
     measure,
     plots,
     pretrained,
@@ -35,6 +36,7 @@ PARTS = {
     "equilibrium": equilibrium,
     "measure": measure,
     "pretrained": pretrained,
+    "gpu": gpu,
 }
 
 

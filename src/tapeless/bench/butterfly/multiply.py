@@ -66,13 +66,11 @@ def _case(
     names: Sequence[str],
     rounds: int,
 ) -> Case:
-    prepare = functools.partial(_prepare, n, batch, complex, tied)
-    return Case(
-        parameters, names, prepare, 1e-5, rounds, saved_bytes=True, turn_seconds=TURN_SECONDS
-    )
+    own = functools.partial(prepare, n, batch, complex, tied)
+    return Case(parameters, names, own, 1e-5, rounds, saved_bytes=True, turn_seconds=TURN_SECONDS)
 
 
-def _prepare(n: int, batch: int, complex: bool, tied: bool) -> Callable[[str], Trial]:
+def prepare(n: int, batch: int, complex: bool, tied: bool) -> Callable[[str], Trial]:
     torch.manual_seed(0)
     layer = Butterfly(n, n, bias=False, complex=complex, tied=tied)
     x = torch.randn(batch, n, dtype=layer.twiddle.dtype, requires_grad=True)

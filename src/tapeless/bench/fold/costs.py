@@ -31,7 +31,7 @@ def sections(full: bool) -> list[Section]:
         return Case(
             parameters,
             [n for n in names if n not in _MOST_FOLDS or batch * steps <= _MOST_FOLDS[n][full]],
-            functools.partial(_prepare, batch, steps),
+            functools.partial(prepare, batch, steps),
             tolerance=0,
             rounds=rounds,
             saved_bytes=True,
@@ -57,7 +57,7 @@ def sections(full: bool) -> list[Section]:
     ]
 
 
-def _prepare(batch: int, steps: int) -> Callable[[str], Trial]:
+def prepare(batch: int, steps: int) -> Callable[[str], Trial]:
     x, gradient = contenders.octagons(batch).requires_grad_(), torch.randn(batch, 16)
 
     def passes(fold: Fold, x: Tensor, schedule: Sequence[int]) -> list[Tensor]:

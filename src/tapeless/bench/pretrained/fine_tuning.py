@@ -9,24 +9,28 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tapeless.bench.schema import OURS, Case, Section, Trial
 from tapeless.checking.gradients import relative_error
 from tapeless.pretrained import hub, slim
 
-PLAIN, CHECKPOINT, FUSED = "plain", "checkpointing", "+ fused loss"
+PLAIN, CHECKPOINT = "plain", "checkpointing"
+FUSED, CHUNKED = "+ fused loss", "+ chunked loss"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The fastest size whose logits stay under the layers' peak.
-_PEERS_CHUNK = 128
 
 
 class Workload(NamedTuple):
     title: str
-    model: str
+    model: str | dict[str, Any]
+    """A name, or the config of a Llama with random weights."""
     rank: int | None
     """Of LoRA; None trains every weight."""
     shape: tuple[int, int]
-    budget: str
+    budget: str | None
+    dtype: torch.dtype = torch.float32
+    peers_chunk: int = 128
+    """On the CPU, the fastest size whose logits stay under the layers' peak."""
 
 
 WORKLOADS = {
@@ -38,33 +42,43 @@ WORKLOADS = {
 }
 
 
-def sections(full: bool) -> list[Section]:
+def obstacle() -> str | None:
     missing = [each for each in ("transformers", "peft") if importlib.util.find_spec(each) is None]
-    reason = "needs pip install 'tapeless[pretrained]'" if missing else None
+    return "needs pip install 'tapeless[pretrained]'" if missing else None
+
+
+def fused_peers() -> list[str]:
+    return [FUSED] if hasattr(F, "linear_cross_entropy") else []
+
+
+def sections(full: bool) -> list[Section]:
     found = []
     for name, workload in list(WORKLOADS.items())[: None if full else 1]:
-        peers = [PLAIN, CHECKPOINT, *([FUSED] if hasattr(F, "linear_cross_entropy") else [])]
+        peers = [PLAIN, CHECKPOINT, *(fused_peers() or [CHUNKED])]
         case = Case(
-            {"model": workload.model},
+            {"model": str(workload.model)},
             [*peers, OURS, f"{OURS}, {workload.budget}"],
-            functools.partial(_prepare, workload),
+            functools.partial(prepare, workload),
             tolerance=1e-5,
             rounds=(9 if name == "lora" else 3) if full else 2,
-            skip_reason=reason,
+            skip_reason=obstacle(),
         )
         title = "{}: {} x {} tokens, float32".format(workload.title, *workload.shape)
         found.append(Section(name, title, [case], "rows", baselines=peers[1:], slowdowns=True))
     return found
 
 
-def _prepare(workload: Workload) -> Callable[[str], Trial]:
+def prepare(workload: Workload) -> Callable[[str], Trial]:
     transformers = hub.require("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    original = transformers.AutoModelForCausalLM.from_pretrained(
-        workload.model, dtype=torch.float32
-    )
+    kind = transformers.AutoModelForCausalLM
+    if isinstance(workload.model, str):
+        original = kind.from_pretrained(workload.model, dtype=workload.dtype)
+    else:
+        config = transformers.LlamaConfig(**workload.model)
+        original = kind.from_config(config, dtype=workload.dtype)
     original.config.use_cache = False
     tokens = torch.randint(original.config.vocab_size, workload.shape)
     if workload.rank is not None:
@@ -80,7 +94,7 @@ def _prepare(workload: Workload) -> Callable[[str], Trial]:
 
     def trial(contender: str) -> Trial:
         model = copy.deepcopy(original, {id(each): each for each in original.parameters()})
-        if contender in (CHECKPOINT, FUSED):
+        if contender in (CHECKPOINT, FUSED, CHUNKED):
             hub.enable_checkpointing(model)
         elif contender == OURS:
             slim(model)
@@ -90,8 +104,10 @@ def _prepare(workload: Workload) -> Callable[[str], Trial]:
         def step() -> list[Tensor]:
             torch.manual_seed(0)
             model.zero_grad(set_to_none=False)
-            is_fused = contender == FUSED
-            loss = _fused_loss(model, tokens) if is_fused else model(tokens, labels=tokens).loss
+            if contender in (FUSED, CHUNKED):
+                loss = _peers_loss(model, tokens, workload.peers_chunk, contender == FUSED)
+            else:
+                loss = model(tokens, labels=tokens).loss
             loss.backward()
             return [loss]
 
@@ -106,10 +122,18 @@ def _prepare(workload: Workload) -> Callable[[str], Trial]:
     return trial
 
 
-def _fused_loss(model: Any, tokens: Tensor) -> Tensor:
+def _peers_loss(model: Any, tokens: Tensor, chunk: int, is_fused: bool) -> Tensor:
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    hidden = language_model.base_model(tokens).last_hidden_state
-    targets = F.pad(tokens[:, 1:], (0, 1), value=-100)
-    options = nn.LinearCrossEntropyOptions(batch_chunk_size=_PEERS_CHUNK, acc_policy="compact")
+    hidden = language_model.base_model(tokens).last_hidden_state.flatten(0, 1)
+    targets = F.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
     weight = language_model.get_output_embeddings().weight
-    return F.linear_cross_entropy(hidden.flatten(0, 1), weight, targets.flatten(), options=options)
+    if is_fused:
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, acc_policy="compact")
+        return F.linear_cross_entropy(hidden, weight, targets, options=options).float()
+
+    def total(rows: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(rows, weight).float(), wanted, reduction="sum")
+
+    pairs = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    totals = [checkpoint(total, *pair, use_reentrant=False) for pair in pairs]
+    return torch.stack(totals).sum() / tokens[:, 1:].numel()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +13,18 @@ from tapeless.bench.reversible.workload import Workload, tolerance
 from tapeless.bench.schema import OURS, Case, Plot, Section, Trial
 from tapeless.models.branches import CausalAttention, FeedForward
 
-WIDTH, HEADS, BATCH, TOKENS = 128, 4, 8, 128
 
-_SHAPE = f"width {WIDTH}, batch {BATCH}, {TOKENS} tokens"
+class Shape(NamedTuple):
+    width: int
+    heads: int
+    batch: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"width {self.width}, batch {self.batch}, {self.tokens} tokens"
+
+
+SHAPE = Shape(128, 4, 8, 128)
 
 
 def sections(full: bool) -> list[Section]:
@@ -34,12 +44,12 @@ def sections(full: bool) -> list[Section]:
     return [
         Section(
             "transformer",
-            f"Transformer pairs in float32: {_SHAPE}",
+            f"Transformer pairs in float32: {SHAPE}",
             scaling,
             "rows",
             {"-memory": Plot("peak_bytes", "depth"), "-time": Plot("seconds", "depth")},
         ),
-        Section("precision", f"Transformer pairs in bfloat16: {_SHAPE}", reduced, "columns"),
+        Section("precision", f"Transformer pairs in bfloat16: {SHAPE}", reduced, "columns"),
     ]
 
 
@@ -49,22 +59,24 @@ def _case(
     return Case(
         {"precision": precision, "depth": depth},
         names,
-        functools.partial(_prepare, depth, precision),
+        functools.partial(prepare, depth, precision, SHAPE),
         tolerance(precision),
         rounds,
         process_growth,
     )
 
 
-def _prepare(depth: int, precision: str) -> Callable[[str], Trial]:
+def prepare(
+    depth: int, precision: str, shape: Shape, exact_in: torch.dtype = torch.float64
+) -> Callable[[str], Trial]:
     torch.manual_seed(0)
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     pairs = [
-        (CausalAttention(WIDTH, HEADS).to(dtype), FeedForward(WIDTH).to(dtype))
+        (CausalAttention(shape.width, shape.heads).to(dtype), FeedForward(shape.width).to(dtype))
         for _ in range(depth)
     ]
-    x = torch.randn(BATCH, TOKENS, 2 * WIDTH).to(dtype)
-    return Workload(pairs, x, _mean_square, autocast=precision == "autocast").trial
+    x = torch.randn(shape.batch, shape.tokens, 2 * shape.width).to(dtype)
+    return Workload(pairs, x, _mean_square, precision == "autocast", exact_in).trial
 
 
 def _mean_square(y: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Workload:
     loss: Callable[[Tensor], Tensor] | None
     """None for the forward pass alone."""
     autocast: bool = False
+    exact_in: torch.dtype = torch.float64
 
     def trial(self, contender: str) -> Trial:
         forward = BUILDERS[contender](self.pairs)
@@ -57,10 +58,10 @@ class Workload:
 
     @functools.cached_property
     def _exact_gradients(self) -> tuple[Tensor, ...]:
-        """Of the same weights and input under plain autograd in float64."""
+        """Of the same weights and input under plain autograd in ``exact_in``."""
         assert self.loss is not None
-        pairs = [(f.double(), g.double()) for f, g in copy.deepcopy(self.pairs)]
-        x = self.x.double().requires_grad_()
+        pairs = [(f.to(self.exact_in), g.to(self.exact_in)) for f, g in copy.deepcopy(self.pairs)]
+        x = self.x.detach().to(self.exact_in).requires_grad_()
         return torch.autograd.grad(self.loss(BUILDERS[STORED](pairs)(x)), [x, *_weights(pairs)])
 
 

@@ -35,10 +35,10 @@ def sections(full: bool) -> list[Section]:
             Case(
                 {"pages": kind, "pass": name},
                 [EAGER, COMPILED, OURS, BANDWIDTH],
-                functools.partial(_prepare, dtype, name),
+                functools.partial(prepare, dtype, name, ELEMENTS),
                 tolerance,
                 rounds=21 if full else 7,
-                moved_bytes=moved_bytes(dtype, name),
+                moved_bytes=moved_bytes(dtype, name, ELEMENTS),
                 pages=kind,
             )
             for kind, name in settings
@@ -55,11 +55,11 @@ def formula(param0: Tensor, param1: Tensor, weight: Tensor, bias: Tensor, times:
     return torch.addcmul(param1, torch.addcmul(bias, times, weight).sigmoid(), param0 - param1)
 
 
-def moved_bytes(dtype: torch.dtype, passes: str) -> int:
+def moved_bytes(dtype: torch.dtype, passes: str, elements: int) -> int:
     """Both passes move the rows and the four parameters, and backward four gradients as well."""
     forward, backward = TIMES + 4, TIMES + 8
     arrays = {FORWARD: forward, BACKWARD: backward}.get(passes, forward + backward)
-    return arrays * ELEMENTS * dtype.itemsize
+    return arrays * elements * dtype.itemsize
 
 
 def agreement(found: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, float]:
@@ -74,18 +74,18 @@ def agreement(found: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, 
     }
 
 
-def _prepare(dtype: torch.dtype, passes: str) -> Callable[[str], Trial]:
+def prepare(dtype: torch.dtype, passes: str, elements: int) -> Callable[[str], Trial]:
     torch.manual_seed(0)
-    arguments = [torch.randn(ELEMENTS, dtype=dtype, requires_grad=True) for _ in range(4)]
+    arguments = [torch.randn(elements, dtype=dtype, requires_grad=True) for _ in range(4)]
     # Float32 times would make the peers compute and return float32.
     arguments.append(torch.rand(TIMES, dtype=dtype, requires_grad=passes == WITH_TIMES))
-    gradient = torch.randn(TIMES, ELEMENTS, dtype=dtype)
+    gradient = torch.randn(TIMES, elements, dtype=dtype)
     wide = [each.detach().double().requires_grad_(each.requires_grad) for each in arguments]
     expected = [each.detach() for each in _step(formula, wide, gradient.double(), passes)()]
 
     def trial(name: str) -> Trial:
         if name == BANDWIDTH:
-            return limits.bandwidth(moved_bytes(dtype, passes))
+            return limits.bandwidth(moved_bytes(dtype, passes, elements))
         function: Callable[..., Tensor] = ops.tdp if name == OURS else formula
         if name == COMPILED:
             torch.compiler.reset()
