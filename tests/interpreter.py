@@ -32,9 +32,8 @@ def mark_slow(items):
 def prepare(request, monkeypatch):
     if request.node.get_closest_marker("too_large_to_interpret"):
         pytest.skip("too large for Triton's interpreter")
-    triton, numpy = (Version(version(each)) for each in ("triton", "numpy"))
-    if triton < Version("3.7") and numpy >= Version("2.4"):
-        pytest.skip("before Triton 3.7, its interpreter needs a NumPy below 2.4")
+    if Version(version("triton")) < Version("3.7"):
+        mend(monkeypatch)
     speed_up()
     sanitizer.install(monkeypatch)
     if not request.node.get_closest_marker("real_tiles"):
@@ -42,6 +41,24 @@ def prepare(request, monkeypatch):
     name = "_hypothesis_internal_use_settings"
     if (drawn := getattr(request.function, name, None)) is not None:
         monkeypatch.setattr(request.function, name, settings(drawn, max_examples=EXAMPLES))
+
+
+def mend(monkeypatch):
+    """Triton 3.6's cannot assign a repeated tuple, and makes indices in a way that NumPy drops."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert, patch = interpreter.interpreter_semantic.to_tensor, interpreter._patch_lang_tensor
+
+    def to_tensor(x, check_type=True):
+        return convert(x.value if isinstance(x, tl.constexpr) else x, check_type)
+
+    def patch_tensor(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter.interpreter_semantic, "to_tensor", to_tensor)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
 
 
 def enlarge_tiles(monkeypatch):
