@@ -1,5 +1,6 @@
 """A fingerprint excuses rounding and nothing else, on every back end and instruction set."""
 
+import itertools
 import math
 
 import numpy as np
@@ -21,6 +22,10 @@ def row_of(tensor, strides=None):
 
 def of(tensor):
     return Fingerprint(row_of(tensor), tensor.numel())
+
+
+def is_identical(tensor, other):
+    return fingerprint.are_identical(row_of(tensor)[None], row_of(other)[None])
 
 
 def excuses(tensor, other, dtype=None):
@@ -97,8 +102,8 @@ def test_the_last_digit_of_any_one_element_is_excused_but_noticed(kernel, dtype,
         other = x.clone()
         other.view(reference.INTEGER_OF_SIZE[x.itemsize])[index] += 1
         assert excuses(x, other)
-        assert of(x).equals(of(x.clone()))
-        assert x.itemsize > 2 or not of(x).equals(of(other))
+        assert is_identical(x, x.clone())
+        assert x.itemsize > 2 or not is_identical(x, other)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -121,17 +126,44 @@ def test_tensors_of_all_kinds_in_one_call_get_their_own_rows(kernel):
     for row, tensor in zip(rows, tensors, strict=True):
         together, size = Fingerprint(row, len(tensor)), len(tensor)
         assert together.allows(of(tensor), rounding_of(tensor.dtype))
-        assert not size or not together.allows(of(tensor.flip(0)), rounding_of(tensor.dtype))
+        assert not size or not together.allows(
+            of(torch.cat((tensor[1:], tensor[:1]))), rounding_of(tensor.dtype)
+        )
 
 
 def test_tables_from_several_devices_keep_their_order(needs_native):
     tensors = list(torch.randn(3, 100))
     with tapeless.use_backend("reference"):
-        on_device, expected = fingerprint.fingerprints(tensors[::2], [(1,)] * 2), of(tensors[2])
+        on_device, expected = fingerprint.fingerprints(tensors[::2], [(1,)] * 2), row_of(tensors[2])
     table = pending.joined([on_device, fingerprint.fingerprints(tensors[1:2], [(1,)])], [0, 2, 1])
-    _, second, third = (Fingerprint(row, 100) for row in fingerprint.read([table])[0])
-    assert second.equals(of(tensors[1]))
-    assert third.equals(expected)
+    (rows,) = fingerprint.read([table])
+    assert rows[1].tolist() == [*row_of(tensors[1]), 0]
+    np.testing.assert_allclose(rows[2], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("values", [(0, 2), (1, -1), (0, -math.inf), (math.inf, -math.inf)])
+@pytest.mark.slow_to_interpret
+def test_whole_samples_of_a_mask_may_not_change(kernel, dtype, values):
+    masks = torch.tensor(list(itertools.product(values, repeat=3)), dtype=dtype)
+    prints = [of(each[:, None].repeat(1, 2048)) for each in masks]
+    for one, other in itertools.combinations(prints, 2):
+        assert not one.allows(other, rounding_of(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("fill", [1.5, -math.inf])
+@pytest.mark.slow_to_interpret
+def test_signs_and_places_count_beside_non_finite_values_too(kernel, dtype, fill):
+    x = torch.randn(64, 64).to(dtype)
+    x[:, 0], x[0, 1] = fill, 9
+    others = [-x, x.where(x.isinf(), -x)]
+    for distance in (1, 2, 4, 31, 32, 65):
+        others.append(x.clone())
+        others[-1].view(-1)[[1, 1 + distance]] = x.view(-1)[[1 + distance, 1]]
+    for other in others:
+        assert not is_identical(x, other)
+        assert not excuses(x, other)
 
 
 def test_a_mask_may_be_scaled_by_a_number_that_was_rounded(kernel):

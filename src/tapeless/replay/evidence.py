@@ -159,7 +159,7 @@ def _have_equal_rows(
     """As far as the second run's go."""
     (first, second), (expected, found) = evidence, tables
     rows, prefix = first.rows[: len(second.rows)], expected[: len(found)]
-    return rows == second.rows and prefix.tobytes() == found.tobytes()
+    return rows == second.rows and fingerprint.are_identical(prefix, found)
 
 
 class Saver(NamedTuple):

@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tapeless.backends import selection
 from tapeless.ops import fingerprint
-from tapeless.ops.fingerprint import Fingerprint
 from tapeless.ops.stream import has_kernels, has_values
 from tapeless.replay.bytecode import Findings
 from tapeless.replay.saved import memory_of
@@ -236,14 +235,8 @@ class Values:
     def changes(self) -> list[bool]:
         before, now = self._before, self._take()
         tables = fingerprint.read([*before, *now])
-        return [
-            len(first) != len(second)
-            or not all(
-                Fingerprint(a, 1).equals(Fingerprint(b, 1))
-                for a, b in zip(first, second, strict=True)
-            )
-            for first, second in zip(tables, tables[len(before) :], strict=False)
-        ]
+        pairs = zip(tables, tables[len(before) :], strict=False)
+        return [not fingerprint.are_identical(*each) for each in pairs]
 
     def _take(self) -> list[fingerprint.Table]:
         parts = [has_values(each) and fingerprint.dense_parts(each) for each in self._tensors]
@@ -276,16 +269,16 @@ def _size(tensor: Tensor) -> int:
 
 
 def _is_free_to_read(tensor: Tensor) -> bool:
-    """The other back ends do on the CPU just what they do on a device."""
-    is_native = selection.requested() in (None, "native")
-    return tensor.is_cpu and is_native and selection.obstacle("native", tensor.device) is None
+    return tensor.is_cpu and selection.requested() != "triton"
 
 
 def _is_always_kept(copy: Tensor, is_seldom_changed: bool) -> bool:
     if not _is_free_to_read(copy):
         return _size(copy) <= _SMALL_BYTES
     if is_seldom_changed:
-        return _size(copy) <= _SCALAR_BYTES
+        # The reference treats arguments as a device would, so its reads can be counted on a CPU.
+        is_native = selection.select(copy.device) == "native"
+        return _size(copy) <= (_SCALAR_BYTES if is_native else _TINY_BYTES)
     return _size(copy) <= (_STATISTICS_BYTES if copy.ndim <= 1 else _TINY_BYTES)
 
 

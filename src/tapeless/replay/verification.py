@@ -27,14 +27,18 @@ class Verifier:
         self.handles: saved.References | None = None
         """Those filled last. None once they have been emptied for being wrong."""
         self._pending: list[Comparison] = []
+        self._unread: list[fingerprint.Table] = []
+        """A dry run holds these, as a real one would until its verdict."""
         self._failure: str | None = None
         self._watched_backward = _NO_BACKWARD
 
     def require_same(self, comparison: Comparison) -> None:
-        if self.has_lost_states or dry_run.state.is_active:
+        if self.has_lost_states:
             return
         tables = comparison.first.table, comparison.second.table
-        if any(isinstance(each, fingerprint.Pending) for each in tables):
+        if dry_run.state.is_active:
+            self._unread += tables
+        elif any(isinstance(each, fingerprint.Pending) for each in tables):
             # The replay's graph will be gone by the time of the verdict.
             known = comparison.circumstances()
             comparison.circumstances = lambda: known

@@ -27,6 +27,20 @@ def rounding_of(dtype: torch.dtype) -> float:
     return _ROUNDING.get(dtype.to_real(), 0.0)
 
 
+def are_identical(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
+    """Whether two tables are of the same tensors. A device adds up their sums in any order."""
+    if first.shape != second.shape:
+        return False
+    if first.tobytes() == second.tobytes():
+        return True
+    if not np.array_equal(first[:, HASH:], second[:, HASH:]):
+        return False
+    # A hash of all bits has decided already, unless it has missed something gross.
+    share = np.where(first[:, BITS:].any(1), rounding_of(torch.bfloat16), 1e-13)
+    differences = np.abs(first[:, :BUCKETS] - second[:, :BUCKETS]).max(1)
+    return bool((differences <= share * np.abs(first[:, :BUCKETS]).max(1)).all())
+
+
 class Fingerprint:
     def __init__(self, row: NDArray[np.float64], size: int) -> None:
         self._sums, self._size = row[:BUCKETS], size
@@ -44,22 +58,15 @@ class Fingerprint:
         difference, norm = math.hypot(*(other._sums - self._sums)), math.hypot(*self._sums)
         return difference / norm if norm else math.inf if difference else 0.0
 
-    def equals(self, other: "Fingerprint") -> bool:
-        if self._bits:
-            return (self._hash, self._bits) == (other._hash, other._bits)
-        return self.allows(other)
-
     def allows(self, other: "Fingerprint", rounding: float = 0.0, floor: float = 0.0) -> bool:
         """``rounding`` is relative. ``floor`` is an error that every element may have besides."""
         if self._hash != other._hash:
             return False
         largest = max(self._largest, other._largest)
         if self.is_mask and other.is_mask and min(self._largest, other._largest) > floor:
-            if self._bits:
-                return self._bits == other._bits
             pattern = np.abs(other._sums / other._largest - self._sums / self._largest).max()
             slack = _MASK_SLACK if self._largest != other._largest else _MASK_SLACK**3
-            if pattern > slack:
+            if self._bits != other._bits if self._bits else pattern > slack:
                 return False
         # Sums in float64 may have been taken in another order.
         rounding = max(rounding, 1e-14)
