@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -13,6 +14,10 @@ from tapeless.models.branches import CausalAttention, FeedForward
 from tapeless.nn import Chain, ReversibleSequence
 
 WIDTH = 6
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has dropped TorchScript"
+)
 
 
 class Plain(nn.Module):

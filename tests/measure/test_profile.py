@@ -18,6 +18,7 @@ from tapeless.measure.blocks import history_of
 from tapeless.measure.events import Allocated, Released, Started, Storage
 from tapeless.models import EquilibriumTransformer, ReversibleTransformer
 
+from helpers import needs_torchscript
 from steps import (
     MIB,
     allocators_peak,
@@ -85,6 +86,7 @@ def test_a_step_that_is_compiled_whole_with_its_backward_and_optimizer():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@needs_torchscript
 def test_a_scripted_model():
     model, x = torch.jit.script(square_layers(2)), torch.ones(512, 512)
     result = tapeless.profile(lambda: model(x).sum().backward(), model=model)

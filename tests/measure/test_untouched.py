@@ -17,6 +17,7 @@ from torch import nn
 import tapeless
 from tapeless.replay.tensors import habits_of
 
+from helpers import needs_torchscript
 from steps import MIB, Scale, mebibyte
 
 scale = Scale.apply
@@ -268,6 +269,7 @@ def test_a_compiled_model_is_predicted_as_eager():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@needs_torchscript
 def test_what_would_be_changed_is_refused():
     x, lazy, scripted = torch.ones(2, 4), nn.LazyLinear(4), torch.jit.script(nn.Linear(4, 4))
     with pytest.raises(ValueError, match="LazyLinear. Call it once"):  # noqa: RUF043

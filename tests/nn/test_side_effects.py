@@ -20,6 +20,7 @@ from helpers import (
     branches_of,
     loss_of,
     mlp,
+    needs_torchscript,
     one_step,
     pairs_of,
     sample,
@@ -205,6 +206,7 @@ def test_an_optimizer_that_steps_during_backward(like_plain):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_scripted_branches(like_plain):
     def scenario(model, x):
         for branch in branches_of(model):

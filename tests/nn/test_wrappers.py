@@ -21,6 +21,7 @@ from helpers import (
     branches_of,
     loss_of,
     mlp,
+    needs_torchscript,
     one_step,
     pairs_of,
     sample,
@@ -148,7 +149,7 @@ def test_vmap_without_gradients(memory):
     [
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: make_fx(model)(x),
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
     ],
     ids=["export", "make_fx", "jit"],
 )

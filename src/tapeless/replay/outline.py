@@ -85,8 +85,9 @@ class Outline:
     def _read(self, modules: list[nn.Module]) -> list[int]:
         dicts = list(map(_dict_of, modules))
         tables = filter(None, chain.from_iterable(map(_tables_of, dicts)))
-        # The quickest way to the values of many dicts.
-        values = gc.get_referents(*dicts, *tables, *map(_dict_of, self._objects))
+        # Not `gc.get_referents`, which from Python 3.13 misses the values of an object's own dict.
+        dicts += (*tables, *map(_dict_of, self._objects))
+        values = list(chain.from_iterable(map(dict.values, dicts)))
         values += map(type, modules)
         for each in self._containers:
             if type(each) is not types.MethodType:

@@ -21,6 +21,7 @@ from butterflies import (
     random_twiddle,
     saved_by,
 )
+from helpers import needs_torchscript
 
 both_fields = pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 
@@ -140,7 +141,12 @@ def test_the_registered_operator(dtype, features):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize(
-    "trace", [lambda f, args: make_fx(f)(*args), torch.jit.trace], ids=["make_fx", "jit"]
+    "trace",
+    [
+        lambda f, args: make_fx(f)(*args),
+        pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_torchscript),
+    ],
+    ids=["make_fx", "jit"],
 )
 def test_a_trace_records_the_operator_and_not_one_result(trace):
     traced = trace(lambda twiddle, x: butterfly(twiddle, x), small())

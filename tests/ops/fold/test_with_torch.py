@@ -14,6 +14,7 @@ from tapeless.ops import fold_chain
 from tapeless.ops.fold import native
 
 from butterflies import assert_near, assert_same_function, results, saved_by
+from helpers import needs_torchscript
 from polygons import BACKWARDS, STRATEGIES, by_definition, name_of, ratios, regular
 
 SCHEDULE = [0, 2, 1, 4, 3, 0]
@@ -118,7 +119,14 @@ def test_the_registered_operator(backend, dtype, count):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [lambda f, a: make_fx(f)(*a), torch.jit.trace], ids=["fx", "jit"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, a: make_fx(f)(*a),
+        pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_torchscript),
+    ],
+    ids=["fx", "jit"],
+)
 def test_a_trace_records_the_operator(ours, trace):
     assert_same_function(trace(ours, arguments()), exact, arguments(), 1e-12)
 

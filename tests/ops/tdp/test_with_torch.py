@@ -20,6 +20,7 @@ from tapeless.ops.tdp.norm import norm
 
 from blends import LAYERS, arguments, by_definition, randomised
 from butterflies import assert_near, assert_same_function, random, results, saved_by
+from helpers import needs_torchscript
 
 
 class Subject(NamedTuple):
@@ -210,7 +211,14 @@ def test_the_registered_operators(name, operator, options):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [lambda f, a: make_fx(f)(*a), torch.jit.trace], ids=["fx", "jit"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, a: make_fx(f)(*a),
+        pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_torchscript),
+    ],
+    ids=["fx", "jit"],
+)
 def test_a_trace_records_the_operator(subject, trace):
     traced = trace(subject.ours, tuple(subject.make()))
     assert_same_function(traced, subject.definition, subject.make(), 1e-12)
