@@ -22,6 +22,7 @@ INSTALLED := $(VENV)/.installed
 SANITIZED := build/sanitize
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
+.DELETE_ON_ERROR:
 .PHONY: run test test-newest test-oldest gpu lint bench sanitize clean
 
 run: $(RUNNABLE)

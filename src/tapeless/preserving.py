@@ -68,7 +68,7 @@ class Preserved:
     def _restore_tensors(self) -> None:
         # Through `data`, which leaves the version that a pending backward checks.
         for tensor, copy in self._copies.values():
-            if tensor.shape != copy.shape:
+            if (tensor.shape, tensor.dtype) != (copy.shape, copy.dtype):
                 tensor.data = copy
             elif not _equal(tensor, copy):
                 tensor.data.copy_(copy)

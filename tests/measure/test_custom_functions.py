@@ -125,3 +125,45 @@ def test_backward_finds_its_weights_attributes(measure, bind):
     assert measure(lambda: accumulate(x, weight).sum().backward()).saved_bytes == MIB
     is_unchanged = torch.equal(weight.main_grad, mebibyte())
     assert is_unchanged == (measure is tapeless.predict)
+
+
+@pytest.mark.parametrize(
+    "gradients",
+    [
+        lambda like: [torch.ones_like(like).T.contiguous().T, None],
+        lambda like: [like.new_ones(()).expand_as(like), None],
+        lambda like: [torch.ones_like(like)] * 2,
+    ],
+    ids=["transposed", "expanded", "one for two"],
+)
+def test_a_weight_gets_a_gradient_of_its_own_in_its_layout(bind, gradients):
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, first, second):
+            return first.sum() + second.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return tuple(gradients(weights[0]))
+
+    total, weights = bind(Sum), [nn.Parameter(torch.ones(512, 512)) for _ in range(2)]
+
+    def step():
+        total(*weights).backward()
+        weights[0].grad.view(-1)
+
+    assert_predicted(step, weights[0], slack=MIB // 32)  # A transposing copy has a workspace.
+
+
+def test_a_prediction_leaves_no_flag_on_a_weight(bind):
+    class Flagging(Scale):
+        @staticmethod
+        def backward(ctx, gradient):
+            weight = ctx.saved_tensors[1]
+            weight.is_added = weight.is_new = True
+            return None, None
+
+    flag, weight = bind(Flagging), nn.Parameter(torch.ones(3))
+    weight.is_added = False
+    tapeless.predict(lambda: flag(torch.ones(3), weight).sum().backward())
+    assert vars(weight) == {"is_added": False}

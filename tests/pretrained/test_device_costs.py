@@ -135,6 +135,7 @@ def test_slim_does_not_copy_all_buffers_at_once():
     [
         lambda module: module.qweight.add_(1),
         lambda module: torch.add(next(module.buffers()), 1, out=next(module.buffers()).data),
+        lambda module: setattr(module.qweight, "data", module.qweight.long()),
         lambda module: torch._foreach_add_(list(module.buffers()), 1),
         lambda module: setattr(next(module.buffers()), "data", next(module.buffers()) + 1),
     ],

@@ -42,11 +42,13 @@ def errors_by_tensor(found: Sequence[Tensor], expected: Sequence[Tensor]) -> lis
 
 
 def _distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Iterator[float]:
-    return (_norm(_widen(a) - _widen(b)) for a, b in zip(found, expected, strict=True))
+    return (_norm(_widen(a) - _widen(b.to(a.device))) for a, b in zip(found, expected, strict=True))
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().to(torch.promote_types(tensor.dtype, torch.float64))
+    # Other devices may lack float64.
+    tensor = tensor.detach() if tensor.is_cuda else tensor.detach().cpu()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def _norm(tensor: Tensor) -> float:

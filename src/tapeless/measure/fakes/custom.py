@@ -7,10 +7,12 @@ the user's own weights, so backward passes their gradients on to the twins.
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
@@ -81,8 +83,9 @@ def run_backward(
     wanted = (*inputs, *(by_twin[id(inputs[place])] for place in places))
     if kwargs["accumulate_grad"]:
         with ExitStack() as stack:
+            taken: set[object] = set()
             for each in leaves:
-                hook = functools.partial(_accumulate, each.variable, twins.of(each.variable))
+                hook = functools.partial(_accumulate, twins.of(each.variable), taken)
                 stack.callback(each.register_prehook(hook).remove)
             return engine(*others, wanted, *args[5:], **kwargs)
     if not places:
@@ -94,8 +97,19 @@ def run_backward(
     return tuple(found[: len(inputs)])
 
 
-def _accumulate(real: Tensor, twin: Tensor, gradients: Sequence[Tensor | None]) -> tuple[None]:
-    """Given None, the node only calls the real tensor's hooks."""
-    if (gradient := gradients[0]) is not None:
-        twin.grad = gradient if twin.grad is None else twin.grad.add_(gradient)
+def _accumulate(
+    twin: Tensor, taken: set[object], gradients: Sequence[Tensor | None]
+) -> tuple[None]:
+    """As autograd would. Given None, the node then only calls the real tensor's hooks."""
+    if (gradient := gradients[0]) is None or not twin.requires_grad:
+        return (None,)
+    if twin.grad is not None:
+        twin.grad.add_(gradient)
+    elif gradient.layout != torch.strided:
+        twin.grad = gradient
+    else:
+        storage = weakref.ref(gradient.untyped_storage())
+        is_fit = gradient.stride() == twin.stride() and storage not in taken
+        twin.grad = gradient if is_fit else torch.empty_like(twin).copy_(gradient)
+        taken.add(storage)
     return (None,)

@@ -54,6 +54,7 @@ def faking(roots: object, device: torch.device | None) -> Iterator[FakeLog]:
 
     with ExitStack() as stack:
         stack.callback(snapshots.restore)
+        stack.callback(twins.restore_attributes)
         # An enclosing autocast would otherwise keep casts of the twins.
         stack.callback(torch.clear_autocast_cache)
         undos: Undos = [State(each).restore for each in values if State.is_generator(each)]

@@ -41,6 +41,7 @@ class Twins:
         self.mode = torch_private.new_fake_mode()
         self._twins: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
+        self._attributes: list[tuple[dict[str, object], dict[str, object]]] = []
         self._storages: dict[tuple[UntypedStorage, bool], UntypedStorage] = {}
         # The real storages of known tensors, and whether each still holds its true values.
         self._is_intact = weakref.WeakKeyDictionary[UntypedStorage, bool]()
@@ -59,6 +60,7 @@ class Twins:
                 if type(tensor) is Tensor and not tensor.is_meta:
                     self.remember(twin, tensor.detach)
             self._originals[id(twin)] = tensor
+            self._attributes.append((vars(tensor), vars(tensor).copy()))
         return self.as_fake(twin) if self._is_spoiled(twin) else twin
 
     def original(self, twin: Tensor) -> Tensor:
@@ -77,6 +79,14 @@ class Twins:
     def forget(self) -> None:
         for table in (self._twins, self._originals, self._storages, self._recipes):
             table.clear()
+
+    def restore_attributes(self) -> None:
+        """No mode sees a step set one on the user's own tensor, as Megatron does with a flag."""
+        while self._attributes:
+            live, before = self._attributes.pop()
+            for name in live.keys() - before.keys():
+                del live[name]
+            live.update(before)
 
     def adopt(self, known: Tensor) -> Tensor:
         self._is_intact.setdefault(known.untyped_storage(), True)
