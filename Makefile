@@ -72,16 +72,16 @@ sanitize:
 clean:
 	rm -rf $(VENV) build dist
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tapeless needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(RUNNABLE): $(SOURCES) | $(BIN)/python
+$(RUNNABLE): $(SOURCES) | $(BIN)/pip
 	$(PIP) "$(TORCH)"
 	$(PIP) --editable .
 	touch $@
 
-$(INSTALLED): $(SOURCES) | $(BIN)/python
+$(INSTALLED): $(SOURCES) | $(BIN)/pip
 	$(PIP) "$(TORCH)"
 	$(PIP) --editable ".[$(EXTRA)]"
 	$(PIP) --no-deps $(PEERS)

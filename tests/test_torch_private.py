@@ -43,7 +43,7 @@ def test_no_other_module_names_one():
 
 def test_this_torch_has_them_all():
     for name in torch_private._DECLARED:
-        if name.endswith("_in_2_11") and torch.__version__ >= "2.12":
+        if name == "old_export_flag" and torch.__version__ >= "2.13":
             continue
         assert getattr(torch_private, name) is not None
     flags = [*settings._attention(), *settings._flags().values()]

@@ -13,7 +13,8 @@ from tapeless.errors import TorchVersionError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_IS_TORCH_2_11 = torch.__version__.startswith("2.11")
+# In torch 2.11, `is_exporting()` is true under torch.compile as well.
+_TELLS_EXPORT_APART = torch.__version__ >= "2.13"
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -67,10 +68,9 @@ def uncompiled() -> Iterator[None]:
 def is_capturing_graph() -> bool:
     """Whether a tracer that cannot break its graph, or see a native kernel, is recording."""
     if torch.compiler.is_dynamo_compiling():
-        if not _IS_TORCH_2_11:
-            return torch.compiler.is_exporting()
-        # There, `is_exporting()` is true under torch.compile as well.
-        return torch_private.is_exporting_in_2_11
+        return (
+            torch.compiler.is_exporting() if _TELLS_EXPORT_APART else torch_private.old_export_flag
+        )
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return True
     return torch_private.dispatch_mode_for(torch_private.PROXY_MODE_KEY) is not None

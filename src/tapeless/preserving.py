@@ -75,7 +75,7 @@ class Preserved:
 
 
 def _point_back(tensor: Tensor, alias: Tensor) -> None:
-    if not tensor.is_set_to(alias):
+    if tensor.untyped_storage() is not alias.untyped_storage() or tensor.shape != alias.shape:
         tensor.data = alias
 
 

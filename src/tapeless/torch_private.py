@@ -100,7 +100,7 @@ decompositions: Annotated[dict[Any, _Call], "torch._decomp.decomposition_table"]
 
 # Compilers.
 is_tracing: Annotated[_Test, "torch._C._is_tracing"]
-is_exporting_in_2_11: Annotated[bool, "torch.compiler._is_exporting_flag", _LIVE]
+old_export_flag: Annotated[bool, "torch.compiler._is_exporting_flag", _LIVE]
 optimises_scripts: Annotated[_Test, "torch._C._get_graph_executor_optimize"]
 optimise_scripts: Annotated[_Call, "torch._C._set_graph_executor_optimize"]
 FrameAction: Annotated[Any, "torch._C._dynamo.eval_frame._FrameAction"]

@@ -108,10 +108,8 @@ def _preserve(undos: Undos, model: nn.Module) -> None:
     findings = bytecode.scan(snapshot)
     copied, watched = list[Tensor](), list[Tensor]()
     for tensor, place in snapshot.tensors.values():
-        is_small, may_write = (
-            tensor.numel() <= _SMALL_WEIGHT,
-            findings.may_write(place.plain_name()),
-        )
+        is_small = tensor.numel() <= _SMALL_WEIGHT
+        may_write = findings.may_write(place.plain_name())
         if isinstance(tensor, nn.Parameter):
             copied += [tensor] * (may_write or (is_small and type(tensor) is nn.Parameter))
         elif is_small or type(tensor) is not Tensor or tensor.layout != torch.strided:

@@ -53,7 +53,6 @@ class Substitution(TorchFunctionMode):
         """Also where torch asks no mode: custom functions, backward and the foreach optimizers."""
         engine = torch_private.run_backward
         group = torch_private.group_by_device
-
         first_node = torch_private.next_node_number()
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
