@@ -17,7 +17,8 @@ def test_without_a_gpu_it_says_so_in_a_line(tmp_path):
     done = subprocess.run(
         ["make", "--no-print-directory", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path}/out"],
         cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        # `make test` would hand down its own flags.
+        env=os.environ | dict.fromkeys(("CUDA_VISIBLE_DEVICES", "MAKEFLAGS", "ARGS"), ""),
         capture_output=True,
         text=True,
     )

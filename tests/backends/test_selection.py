@@ -102,7 +102,8 @@ def test_kernels_share_torchs_openmp_runtime(needs_native):
     assert library.load().threaded
     with open("/proc/self/maps") as maps:
         runtimes = {line.split()[-1] for line in maps if "/libgomp" in line or "/libomp" in line}
-    assert len(runtimes) == 1
+    # Other tests import scikit-learn, which brings its own.
+    assert len([each for each in runtimes if "scikit_learn" not in each]) == 1
 
 
 def test_importing_and_training_load_nothing_heavy():
