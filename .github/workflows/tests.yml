@@ -23,7 +23,9 @@ jobs:
           - { runner: ubuntu-24.04, python: "3.11", target: lint test }
           - { runner: ubuntu-24.04, python: "3.11", target: test-oldest }
           - { runner: ubuntu-24.04, python: "3.12", target: test-oldest }
-          - { runner: ubuntu-24.04, python: "3.13", target: test-newest TESTS=tests }
+          - { runner: ubuntu-24.04, python: "3.12", target: test-newest TESTS=tests }
+          # Whatever `pip install` gives a new user today.
+          - { runner: ubuntu-24.04, python: "3.13", target: test-newest NEWEST_TORCH=torch TESTS=tests }
           - { runner: ubuntu-24.04-arm, python: "3.12", target: test }
           - { runner: macos-15, python: "3.12", target: test }
     runs-on: ${{ matrix.runner }}

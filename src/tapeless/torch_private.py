@@ -23,7 +23,7 @@ from torch import Tensor
 from tapeless.errors import TorchVersionError
 from tapeless.version import __version__
 
-OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.14"
+OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
 
 _Call = Callable[..., Any]
 _Test = Callable[..., bool]

@@ -1,5 +1,6 @@
 """Where kernels, mostly the CPU's, take more memory than their fake results show."""
 
+import functools
 from typing import Any
 
 import torch
@@ -25,9 +26,18 @@ _ELEMENTWISE_LOSSES = (*_WITH_TEMPORARY, aten.binary_cross_entropy)
 
 
 def enlarge(func: OpOverload, args: Any, result: Any) -> None:
-    """A reduced loss is left in the storage of its elementwise values."""
-    if func.overloadpacket in _ELEMENTWISE_LOSSES and result.is_cpu and not result.ndim:
+    """A reduced loss may be left in the storage of its elementwise values."""
+    is_loss = func.overloadpacket in _ELEMENTWISE_LOSSES and result.is_cpu and not result.ndim
+    if is_loss and _keeps_elementwise_storage(func.overloadpacket):
         result.untyped_storage().resize_(max(args[0].numel(), 1) * result.itemsize)
+
+
+@functools.cache
+def _keeps_elementwise_storage(loss: Any) -> bool:
+    """That depends on torch's version."""
+    with torch_private.no_dispatch_modes():
+        pair = torch.full((2,), 0.5, dtype=torch.float32, device="cpu")
+        return bool(loss.default(pair, pair).untyped_storage().nbytes() >= pair.nbytes)
 
 
 def workspace_bytes(func: OpOverload, args: Any, result: Any) -> int:
@@ -40,7 +50,7 @@ def workspace_bytes(func: OpOverload, args: Any, result: Any) -> int:
         return 0
     packet = func.overloadpacket
     if packet in _WITH_TEMPORARY:
-        return 0 if result.ndim else int(result.untyped_storage().nbytes())
+        return 0 if result.ndim else int(args[0].numel() * result.itemsize)
     if packet in (aten.mm, aten.addmm):
         return sum(each.nbytes for each in args[-2:] if not _suits_blas(each))
     if packet in _NEED_CONTIGUOUS:
