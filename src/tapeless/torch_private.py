@@ -13,8 +13,8 @@ import inspect
 import logging
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
@@ -217,6 +217,18 @@ def mark_as_parameter(tensor: Tensor) -> None:
 def function_modes() -> list[Any]:
     """The outermost first."""
     return list(map(_this.function_mode_at, range(_this.count_function_modes())))
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Tensors made here are ordinary ones, whatever modes and transforms the caller is under."""
+    with (
+        _this.no_torch_function(),
+        _this.no_dispatch_modes(),
+        _this.no_transforms(),
+        torch.inference_mode(False),
+    ):
+        yield
 
 
 def switch(getter: str, setter: str) -> tuple[_Call, _Call] | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tapeless.ops.arguments import is_autocasting
+
 
 @dataclass
 class Envelope:
@@ -18,8 +20,7 @@ class Envelope:
     def check_state(self, stack: int, state: Tensor) -> str | None:
         """Each dimension counts alone, since attention can cost the square of one."""
         key, kind = (stack, state.ndim), state.device.type
-        is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        autocast = torch.get_autocast_dtype(kind) if is_cast else None
+        autocast = torch.get_autocast_dtype(kind) if is_autocasting(kind) else None
         largest = list(map(max, state.shape, self._shapes.get(key, state.shape)))
         if self.is_open:
             self._shapes[key] = largest

@@ -6,8 +6,7 @@ pick their attention kernel by looking at masks and positions, and pick a larger
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -55,7 +54,7 @@ class Twins:
             with torch_private.no_torch_function():
                 if self._is_ours(tensor) or is_lazy(tensor):
                     return self.as_fake(tensor) if self._is_spoiled(tensor) else tensor
-            with _plainly():
+            with torch_private.plainly():
                 twin = self._twins[id(tensor)] = self._with_autograd(tensor)
                 if type(tensor) is Tensor and not tensor.is_meta:
                     self.remember(twin, tensor.detach)
@@ -108,14 +107,14 @@ class Twins:
     def recall(self, fake: Tensor) -> Tensor | None:
         if (recipe := self._recipes.get(fake)) is None or fake.untyped_storage() in self._written:
             return None
-        with _plainly():
+        with torch_private.plainly():
             real: Tensor = recipe()
         return real
 
     def as_fake(self, twin: Tensor) -> Tensor:
         if (is_intact := self._state(twin)) is None:
             return twin
-        with _plainly():
+        with torch_private.plainly():
             if is_intact and twin.numel() == 1:
                 return self._constant(twin)
             return self._fake(twin, _meta_storage(twin))
@@ -124,7 +123,7 @@ class Twins:
         """Torch runs an operator on constants for real, however large its result."""
         if getattr(fake, "constant", None) is None:
             return fake
-        with _plainly():
+        with torch_private.plainly():
             return self._fake(fake, _meta_storage(fake))
 
     def _state(self, tensor: Tensor) -> bool | None:
@@ -204,14 +203,3 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 def _call_on(hook: Callable[[Tensor], None], real: Tensor, _twin: Tensor) -> None:
     hook(real)
-
-
-@contextmanager
-def _plainly() -> Iterator[None]:
-    with (
-        torch_private.no_torch_function(),
-        torch_private.no_dispatch_modes(),
-        torch_private.no_transforms(),
-        torch.inference_mode(False),
-    ):
-        yield

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tapeless import torch_private
+from tapeless.ops.arguments import is_autocasting
 from tapeless.ops.fingerprint import reference
 from tapeless.ops.fingerprint.pending import Pending, Rows
 from tapeless.ops.fingerprint.reference import BLOCK, BUCKETS, Operand, is_rounded
@@ -52,7 +53,7 @@ def fingerprints(operands: Sequence[Operand]) -> Pending:
     room = max(sum(sizes) / _PARTS, _SMALLEST_GROUP_BYTES)
     order: list[int] = []
     reduced: list[tuple[Tensor, ...]] = []
-    is_cast = torch.amp.is_autocast_available(device.type)
+    is_cast = is_autocasting(device.type)
     with torch.no_grad(), torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
         for dtype in sorted(dict.fromkeys(dtypes), key=is_rounded, reverse=True):
             order += (rows := [row for row, each in enumerate(dtypes) if each == dtype])
@@ -198,11 +199,7 @@ def _zeros(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
 
 def _lasting(values: NDArray[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A real tensor, whatever modes the step runs under."""
-    with (
-        torch_private.no_dispatch_modes(),
-        torch_private.no_torch_function(),
-        torch.inference_mode(False),
-    ):
+    with torch_private.plainly():
         on_host = torch.from_numpy(values).to(dtype)
         if device.type == "cuda":
             return on_host.pin_memory().to(device, non_blocking=True)

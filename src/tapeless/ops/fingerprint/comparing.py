@@ -63,11 +63,9 @@ class Fingerprint:
         if self._hash != other._hash:
             return False
         largest = max(self._largest, other._largest)
-        if self.is_mask and other.is_mask and min(self._largest, other._largest) > floor:
-            pattern = np.abs(other._sums / other._largest - self._sums / self._largest).max()
-            slack = _MASK_SLACK if self._largest != other._largest else _MASK_SLACK**3
-            if self._bits != other._bits if self._bits else pattern > slack:
-                return False
+        are_masks = self.is_mask and other.is_mask and min(self._largest, other._largest) > floor
+        if are_masks and not self._has_pattern_of(other):
+            return False
         # Sums in float64 may have been taken in another order.
         rounding = max(rounding, 1e-14)
         differences = np.abs(other._sums - self._sums)
@@ -75,3 +73,11 @@ class Fingerprint:
         in_one = _ELEMENT_MARGIN * (rounding * largest + floor)
         in_one += _BUCKET_MARGIN * float(np.median(differences))
         return math.hypot(*differences) <= in_all and bool(differences.max() <= in_one)
+
+    def _has_pattern_of(self, other: "Fingerprint") -> bool:
+        """For two masks."""
+        if self._bits:
+            return self._bits == other._bits
+        pattern = np.abs(other._sums / other._largest - self._sums / self._largest).max()
+        slack = _MASK_SLACK if self._largest != other._largest else _MASK_SLACK**3
+        return not pattern > slack
