@@ -23,7 +23,6 @@ from tapeless.training.trainer import Trainer
 FORMAT_VERSION = 1
 
 _METADATA_KEY = "tapeless"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 # Version 0.1 read these without --encoding, so its checkpoints do not name them.
 _UNRECORDED_ENCODINGS = ("utf-16-le", "utf-16-be", "utf-32")
 
@@ -66,7 +65,7 @@ class Checkpoint:
             trainer.result.load_state_dict(self._weights("model.", trainer))
             if trainer.model is not trainer.result:
                 trainer.model.load_state_dict(self._weights("latest.", trainer))
-            trainer.optimizer.load_state_dict(self._optimizer_state(trainer))
+            trainer.optimizer.load(self._section("optimizer."))
             if self.scaler:
                 trainer.scaler.load_state_dict(self.scaler)
             trainer.losses = [float(loss) for loss in self.tensors["losses"].tolist()]
@@ -85,17 +84,6 @@ class Checkpoint:
         saved = self._section(prefix)
         return {name: trainer.placement.own_part(tensor) for name, tensor in saved.items()}
 
-    def _optimizer_state(self, trainer: Trainer) -> dict[str, Any]:
-        saved, state = self._section("optimizer."), trainer.optimizer.state_dict()
-        # The optimizer has no state until its first step.
-        for index, (name, weight) in enumerate(trainer.model.named_parameters() if saved else ()):
-            moments = {
-                key: trainer.placement.own_part(saved[f"{name}.{key}"].view(weight.shape))
-                for key in _MOMENTS
-            }
-            state["state"][index] = {"step": saved[f"{name}.step"].view(()), **moments}
-        return state
-
 
 def save(
     path: Path, trainer: Trainer, source: TextSource, *, outdating: Iterable[Path] = ()
@@ -104,9 +92,7 @@ def save(
     tensors = {f"model.{name}": tensor for name, tensor in trainer.result.state_dict().items()}
     if trainer.model is not trainer.result:
         tensors |= {f"latest.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
-    for name, weight in trainer.model.named_parameters():
-        for key, tensor in trainer.optimizer.state.get(weight, {}).items():
-            tensors[f"optimizer.{name}.{key}"] = tensor
+    tensors |= {f"optimizer.{name}": each for name, each in trainer.optimizer.tensors().items()}
     tensors["losses"] = torch.tensor(trainer.losses, dtype=torch.float32)
     if trainer.unconverged_steps:
         tensors["unconverged_steps"] = torch.tensor(trainer.unconverged_steps)

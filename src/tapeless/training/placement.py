@@ -51,8 +51,13 @@ class Placement:
 
     def whole(self, tensor: Tensor) -> Tensor:
         """Every process must ask. The leader gets it on the CPU, and the others keep their part."""
-        gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        gathered = self.gathered(tensor)
         return gathered.cpu() if self.team.leads else tensor
+
+    def gathered(self, tensor: Tensor) -> Tensor:
+        """Every process must ask, and gets it whole."""
+        whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        return whole
 
     def own_part(self, whole: Tensor) -> Tensor:
         """Of a weight, or of a tensor shaped like one, which every process has."""

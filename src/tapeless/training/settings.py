@@ -43,8 +43,14 @@ class Settings:
     heads: int = _option(4, "attention heads; must divide the width", minimum=1)
     context: int = _option(64, "bytes in a training window", minimum=1)
     batch: int = _option(16, "windows in a step", minimum=1)
+    optimizer: str = _option(
+        "adamw",
+        "muon takes the inner matrices, and leaves the rest to AdamW",
+        choices=("adamw", "muon"),
+        otherwise="muon",
+    )
     learning_rate: float = _option(
-        0.004, "AdamW's highest learning rate", minimum=0, otherwise="1/width, at most 1/64"
+        0.004, "the highest learning rate", minimum=0, otherwise="1/width, at most 1/64"
     )
     seed: int = _option(0, "seeds the weights, the batches and the sample", minimum=0)
     memory: str = _option(
@@ -86,7 +92,11 @@ class Settings:
         plain = cls(**options)
         if plain.model == "reversible":
             return plain
-        defaults: dict[str, Any] = {"depth": 1, "learning_rate": 1 / max(plain.width, 64)}
+        defaults: dict[str, Any] = {
+            "depth": 1,
+            "optimizer": "muon",
+            "learning_rate": 1 / max(plain.width, 64),
+        }
         return cls(**defaults | options)
 
     def refuse_unused(self, names: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,12 @@ from torch import Tensor, nn
 from tapeless.models import EquilibriumTransformer, ModelOutput
 from tapeless.models.language import IGNORED, LanguageModel
 from tapeless.training.corpus import Corpus
+from tapeless.training.optimizer import Optimizer
 from tapeless.training.placement import Placement
 from tapeless.training.recipes import RECIPES
 from tapeless.training.settings import PRECISIONS, Settings
 from tapeless.training.team import Team
 
-_WARM_UP_STEPS = 50
-_DECAY_START = 200
 # The running mean of the weights looks back about one part in this many of the steps so far.
 _AVERAGING_PARTS = 17
 _SAMPLE_BYTES = 300
@@ -43,13 +43,7 @@ class Trainer:
         for model in dict.fromkeys((self.model, self.result)):
             self.placement.place(model, self._recipe.units(model))
         self._training_model = self.placement.averaging(self.model)
-        # Every model has its two embeddings first, so checkpoints can number weights in its order.
-        weights = list(self.model.parameters())
-        self.optimizer = torch.optim.AdamW(
-            [{"params": weights[:2]}, {"params": weights[2:]}],
-            betas=(self._recipe.momentum, 0.98),
-            fused=self.device.type in ("cpu", "cuda"),
-        )
+        self.optimizer = Optimizer(self.model, settings, self._recipe, self.placement)
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=settings.precision == "float16"
         )
@@ -71,13 +65,11 @@ class Trainer:
         value = self._finite(*self.team.total(loss.item() * share))
         # The processes' gradients are averaged, and their shares may differ.
         self.scaler.scale((loss + penalty) * (share * self.team.size)).backward()
-        self.scaler.unscale_(self.optimizer)
+        optimizer = cast(torch.optim.Optimizer, self.optimizer)
+        self.scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        embeddings, others = self.optimizer.param_groups
-        others["lr"] = self._learning_rate()
-        embeddings["lr"] = others["lr"] * self._recipe.embedding_gain
         self.is_half_updated = True
-        self.scaler.step(self.optimizer)
+        self.scaler.step(optimizer, self.steps_done + 1)
         self.scaler.update()
         self.losses.append(value)
         if self.team.highest(_unconverged_samples(self.model)):
@@ -135,12 +127,6 @@ class Trainer:
         share = _AVERAGING_PARTS / (self.steps_done + _AVERAGING_PARTS - 1)
         for mean, weight in zip(self.result.parameters(), self.model.parameters(), strict=True):
             mean.lerp_(weight, share)
-
-    def _learning_rate(self) -> float:
-        """Independent of ``steps``, so that an extended run equals one planned that long."""
-        step = self.steps_done + 1
-        shape = min(step / _WARM_UP_STEPS, 1.0, math.sqrt(_DECAY_START / step))
-        return self.settings.learning_rate * shape
 
     def autocast(self) -> torch.autocast:
         dtype = PRECISIONS[self.settings.precision]
