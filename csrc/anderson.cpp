@@ -81,6 +81,16 @@ class Fit {
   double *const gram_, *const overlaps_, *const matrix_, *const inverse_, *const weights_;
 };
 
+ALWAYS_INLINE double larger(double a, double b) {
+  return __builtin_fmax(a, b);
+}
+
+// What the groups of one run so far add up to. The first four are squares or products.
+struct Run {
+  double moved = 0, turned = 0, along = 0, span = 0;
+  bool doubted = false, resting = true;
+};
+
 template <class Format>
 class Group {
   using Element = typename Format::Element;
@@ -98,22 +108,36 @@ class Group {
         used_(call.used + index * call.length) {
   }
 
-  // Takes and returns whether all groups of the run so far are at rest.
-  bool judge(bool all_resting) {
+  void judge(Run& run) {
     const Element* const state = row(call_.state, index_);
     const double size = call_.size[index_] = __builtin_sqrt(dot(force_, force_));
-    const double least = call_.least_scale[index_], most = call_.most_scale[index_];
-    double scale = __builtin_sqrt(dot(state, state));
-    scale = scale < least ? least : scale > most ? most : scale;
-    const double residual = call_.residual[index_] = size == 0 ? 0 : size / scale;
-    const bool met = call_.met[index_] = residual <= call_.tol[index_];
-    all_resting = all_resting && (met || call_.dead[index_]);
-    call_.moving[index_] = !all_resting && !call_.dead[index_];
+    const double length = call_.state_size[index_] = __builtin_sqrt(dot(state, state));
+    const double span = larger(length, call_.unit[index_]);
+    learn(run, span);
+    const double scale =
+        __builtin_fmin(larger(length, call_.least_scale[index_]), call_.most_scale[index_]);
+    const double gain = larger(call_.margin * call_.gain[index_], call_.known_gain[index_]);
+    const double hidden = size == 0 ? 0 : gain * size, rounding = call_.state_rounding * length;
+    // Either may be NaN, and then the distance must be.
+    const double distance = rounding > hidden || rounding != rounding ? rounding : hidden;
+    const double error = call_.error[index_] = distance == 0 ? 0 : distance / scale;
+    const bool met = call_.met[index_] = error <= call_.tol || size < call_.enough[index_];
+    ++call_.stale[index_];
+    if (size < call_.floor_progress * call_.stale_size[index_]) {
+      call_.stale[index_] = 0;
+      call_.stale_size[index_] = size;
+    }
+    const bool at_floor = call_.at_floor[index_] =
+        call_.plain_step[index_] * size < call_.force_rounding * span &&
+        call_.stale[index_] >= call_.floor_patience;
+    const int64_t limit = (run.doubted ? call_.limit_in_doubt : call_.step_limit)[index_];
+    const bool stopped = call_.dead[index_] || call_.steps[index_] >= limit;
+    run.resting = run.resting && (met || at_floor || stopped);
+    call_.moving[index_] = !run.resting && !stopped;
     if ((call_.at_best[index_] = size <= call_.best_size[index_])) {
       call_.best_size[index_] = size;
       std::memcpy(row(call_.best_state, index_), state, call_.features * sizeof(Element));
     }
-    return all_resting;
   }
 
   void propose(Fit& fit) {
@@ -182,6 +206,33 @@ class Group {
     return total;
   }
 
+  // What the last step tells of the gain, and whether it found the force contracting.
+  void learn(Run& run, double span) {
+    const Element *const state = row(call_.state, index_), *const force = force_;
+    const Element* const earlier_state = row(call_.earlier_state, index_);
+    const Element* const earlier_force = row(call_.earlier_force, index_);
+    Vector moved{}, turned{}, along{};
+    for_vectors([&](int64_t at, int count) INLINED {
+      const Vector move = load<Format>(state, at, count) - load<Format>(earlier_state, at, count);
+      const Vector turn = load<Format>(force, at, count) - load<Format>(earlier_force, at, count);
+      moved = multiply_add(move, move, moved);
+      turned = multiply_add(turn, turn, turned);
+      along = multiply_add(move, turn, along);
+    });
+    for (int lane = 0; lane < kLanes<Format>; ++lane) {
+      run.moved += moved[lane];
+      run.turned += turned[lane];
+      run.along += along[lane];
+    }
+    run.span += span * span;
+    if (run.moved > call_.shortest_move * call_.shortest_move * run.span) {
+      call_.gain[index_] = larger(call_.gain[index_], __builtin_sqrt(run.moved / run.turned));
+      const double allowed = call_.overshoot / call_.plain_step[index_];
+      run.doubted |= !(run.along < 0 && run.turned < allowed * allowed * run.moved);
+    }
+    call_.doubted[index_] = run.doubted |= call_.doubted[index_];
+  }
+
   // Takes the plain step, and adds it to the history. Returns how far the force has changed.
   double remember() {
     const int64_t slot = call_.slot, length = call_.length, age = call_.age[index_];
@@ -238,7 +289,7 @@ class Group {
     if (setback || stalled || lost || !moving) {
       std::memset(used_, 0, call_.length);
       const bool too_long = setback && age <= call_.plain_steps;
-      if (too_long && (step /= 4) < call_.shortest_step) {
+      if (too_long && (step /= 4) < call_.shortest_step[index_]) {
         call_.dead[index_] = true;
         call_.moving[index_] = false;
       }
@@ -279,13 +330,13 @@ void run_all(const AndersonCall& call) {
     for (int64_t run = runs * thread / call.threads; run < runs * (thread + 1) / call.threads;
          ++run) {
       Fit fit(call.length, scratch);
-      bool all_resting = true;
+      Run so_far;
       for (int64_t token = 0; token < call.tokens; ++token) {
         Group<Format> group(call, run * call.tokens + token);
         if (call.proposal) {
           group.propose(fit);
         } else {
-          all_resting = group.judge(all_resting);
+          group.judge(so_far);
         }
       }
     }

@@ -13,7 +13,7 @@
 
 // Raise this, here and in backends/library.py, whenever a signature or a structure changes.
 EXPORT int tapeless_interface_version() {
-  return 7;
+  return 8;
 }
 
 // 0 is the baseline, 1 is AVX2 and 2 is AVX-512.

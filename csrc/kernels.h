@@ -147,7 +147,8 @@ struct FoldCall {
   bool* is_lost;
 };
 
-// One step of a solve. The safeguards' constants are those of equilibrium/mixing.py.
+// One step of a solve. The safeguards' constants are those of equilibrium/mixing.py and
+// equilibrium/progress.py.
 struct AndersonCall {
   // Float32 or float64.
   int64_t type;
@@ -162,12 +163,19 @@ struct AndersonCall {
   int64_t scratch_step;
   int64_t plain_steps;
   int64_t patience;
+  int64_t floor_patience;
   double progress;
   double ridge;
   double setback;
   double stalled_turn;
   double smooth_turn;
-  double shortest_step;
+  double margin;
+  double overshoot;
+  double floor_progress;
+  double tol;
+  double state_rounding;
+  double force_rounding;
+  double shortest_move;
   // For each group, rows of features: its last force, its last target, its turns and its moves.
   void* history;
   // A row of features for each group.
@@ -175,6 +183,7 @@ struct AndersonCall {
   // What each group keeps from step to step.
   double* step;
   double* earlier_step;
+  const double* shortest_step;
   double* expected;
   double* mark;
   int64_t* fallback;
@@ -185,15 +194,27 @@ struct AndersonCall {
   bool* used;
   double* scratch;
   // The arrays of equilibrium/progress.py.
-  const double* tol;
+  const double* plain_step;
   const double* first_size;
   const double* least_scale;
   const double* most_scale;
+  const double* unit;
+  const double* enough;
+  const double* known_gain;
+  const int64_t* steps;
+  const int64_t* step_limit;
+  const int64_t* limit_in_doubt;
   double* size;
+  double* state_size;
   double* best_size;
-  double* residual;
+  double* gain;
+  double* error;
+  double* stale_size;
+  int64_t* stale;
   bool* met;
   bool* at_best;
+  bool* at_floor;
+  bool* doubted;
   bool* moving;
   bool* dead;
   // The place in the history that this step overwrites.
@@ -202,6 +223,9 @@ struct AndersonCall {
   void* force;
   // Gets the next state. If it is null, the call judges the present one instead.
   void* proposal;
+  // For a verdict: what the one before it had.
+  void* earlier_state;
+  void* earlier_force;
 };
 
 // `stream` returns false for a combination of types that it was not built for. The caller

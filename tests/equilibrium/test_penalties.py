@@ -1,12 +1,25 @@
 """Each penalty's value and gradient against its formula in plain autograd."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tapeless.equilibrium import Anderson, Hutchinson, Implicit, Residual, SlowestMode
+from tapeless.equilibrium import Anderson, Hutchinson, Residual, SlowestMode
+from tapeless.nn import Equilibrium
 
-from forces import error, flat_gradient, force_by_definition, pull_by_definition, trained, windows
+from forces import (
+    Tanh,
+    error,
+    flat_gradient,
+    force_by_definition,
+    inputs,
+    pull_by_definition,
+    settled,
+    trained,
+    windows,
+)
 
 TOKENS, TARGETS = windows(4)
 
@@ -51,17 +64,11 @@ def test_residual(model):
 
 @pytest.mark.parametrize("slow_samples", [2, 4])
 def test_slowest_mode(model, slow_samples):
-    # After one step from zero the adjoint, and so its residual, is known.
-    model.gradient, model.on_failure = Implicit(Anderson(max_steps=1, step=1e-3)), "status"
     z = flow(model, 300, 0.3)
     force = force_by_definition(model, z, 0)
-    loss = torch.nn.functional.cross_entropy(model.head(z).transpose(1, 2), TARGETS)
-    (image,) = torch.autograd.grad(loss, z)
-    stepped = image + 1e-3 * torch.autograd.grad(force, z, image, retain_graph=True)[0]
-    # A solver returns its best state, which may be its start.
-    is_better = stepped.norm(dim=(1, 2), keepdim=True) <= image.norm(dim=(1, 2), keepdim=True)
-    image = torch.where(is_better, stepped, image)
-    for _ in range(4):
+    image = torch.randn(z.shape[1:], dtype=z.dtype, generator=torch.Generator().manual_seed(0))
+    image = image.expand_as(z)
+    for _ in range(6):
         mode = (image / image.norm(dim=(1, 2), keepdim=True)).detach()
         image = mode + 0.4 * torch.autograd.grad(force, z, mode, create_graph=True)[0]
     sizes = image.norm(dim=(1, 2))
@@ -69,6 +76,37 @@ def test_slowest_mode(model, slow_samples):
     model.penalties = [SlowestMode(limit=limit)]
     expected = 2 * (sizes - limit).relu().square().mean()
     assert_same(model, model(TOKENS, TARGETS).penalty, expected)
+
+
+def test_the_slowest_modes_gradient_is_steady():
+    gradients = []
+    for change in (0, 1e-7, -1e-7, 2e-7):
+        model = trained(solver=Anderson(tol=1e-3), penalties=[SlowestMode(limit=0.3)])
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.add_(torch.randn_like(weight), alpha=change)
+        gradients.append(flat_gradient(model(TOKENS, TARGETS).penalty, model.parameters()))
+    assert max(error(each, gradients[0]) for each in gradients[1:]) < 1e-3
+
+
+def test_a_layers_penalty_is_the_sum_of_its_terms_and_is_not_copied():
+    force, x = Tanh().double(), inputs()
+    layer = Equilibrium(force, penalties=[Hutchinson(0.3), Residual(2.0, steps=2, step=0.2)])
+    assert layer.penalty == 0
+    z = settled(force, x).detach().requires_grad_()
+    torch.manual_seed(1)
+    probe = torch.randn_like(z)
+    (pulled,) = torch.autograd.grad(force(z, x.detach()) + z, z, probe, create_graph=True)
+    early = 0.2 * force(0 * z, x)
+    early = (early + 0.2 * force(early, x)).detach()
+    torch.manual_seed(1)
+    layer(x)
+    expected = 0.3 * pulled.square().mean() + 2 * force(early, x).square().mean()
+    assert_same(layer, layer.penalty, expected)
+    assert copy.deepcopy(layer).penalty == 0
+    with torch.no_grad():
+        layer(x)
+    assert layer.penalty == 0
 
 
 def test_a_penalty_that_is_not_at_work_is_zero_and_has_a_backward():

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tapeless import ConvergenceError, TapelessError
-from tapeless.equilibrium import Anderson, Euler, Implicit, Propagation, Status, Unroll
+from tapeless.equilibrium import Anderson, Euler, Implicit, Propagation, Status, Truncated, Unroll
 from tapeless.nn import Equilibrium
 
 from forces import FEATURES, Tanh, error, flat_gradient, inputs, settled
@@ -139,18 +139,23 @@ def test_dropout_keeps_one_mask_and_batch_norm_updates_once(rule):
     assert torch.rand(()) == next_number
 
 
-def test_unroll_has_second_derivatives_and_the_others_say_so():
+@pytest.mark.parametrize(("steps", "step"), [(1, 1.0), (5, None), (8, 0.7)])
+def test_truncated_is_autograd_through_a_few_steps_from_the_root(steps, step):
+    force, x = Tanh(gain=0.5).double(), inputs()
+    leaves, z = [x, *force.parameters()], settled(force, x).detach()
+    for _ in range(steps):
+        z = z + (step or 0.5) * force(z, x)
+    layer = Equilibrium(force, gradient=Truncated(steps, step=step))
+    assert error(*(flat_gradient(loss_of(each), leaves) for each in (layer(x), z))) < 1e-8
+    assert layer.backward_report.status.tolist() == [Status.TRUNCATED] * 4
+
+
+def test_truncated_suits_its_step_to_the_force_and_refuses_one_that_explodes():
     force, x = Tanh().double(), inputs()
-
-    def curvature(solve):
-        (slope,) = torch.autograd.grad(loss_of(solve(x)), x, create_graph=True)
-        return flat_gradient(slope.square().sum(), [x, *force.parameters()])
-
-    expected = curvature(lambda x: settled(force, x))
-    assert error(curvature(Equilibrium(force, gradient=Unroll(Euler(0.7)))), expected) < 1e-7
-    for rule in ADJOINT_RULES:
-        with pytest.raises(TapelessError, match=r"create_graph.*Unroll"):
-            curvature(Equilibrium(force, gradient=rule))
+    layer = Equilibrium(lambda z, x: 1e-3 * force(z, x), gradient=Truncated(200))
+    assert error(*(flat_gradient(loss_of(z), [x]) for z in (layer(x), settled(force, x)))) < 1e-6
+    with pytest.raises(ConvergenceError, match=r"truncated adjoint.*diverged"):
+        Equilibrium(force, gradient=Truncated(30, step=9.0))(x).sum().backward()
 
 
 def test_a_complex_state_by_implicit_gradients():

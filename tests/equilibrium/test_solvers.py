@@ -14,7 +14,8 @@ from tapeless import ConvergenceError
 from tapeless.equilibrium import Anderson, Euler, Status
 from tapeless.equilibrium.mixing import Mixer
 from tapeless.equilibrium.native import NativeMixer
-from tapeless.equilibrium.progress import Problem, Progress
+from tapeless.equilibrium.problem import Groups, Problem
+from tapeless.equilibrium.progress import Progress, Start
 from tapeless.nn import Equilibrium
 
 from forces import Tanh, inputs, settled
@@ -36,7 +37,9 @@ def test_the_report_tells_the_truth(solver, backend):
     report = layer.forward_report
     assert_close(report.residual, force(z, x).norm(dim=1) / z.norm(dim=1), rtol=1e-3, atol=0)
     assert report.converged.all()
-    assert (report.residual <= 1e-10).all()
+    distance = (z - settled(force, x)).norm(dim=1) / z.norm(dim=1).clamp(max=z.shape[1] ** 0.5)
+    assert (distance <= report.error).all()
+    assert (report.error <= 1e-10).all()
     assert str(report).startswith("4 of 4 samples converged")
 
 
@@ -109,7 +112,7 @@ def test_solved_diverging_and_nan_samples_leave_the_others_alone(solver, backend
     ("force", "solver", "message"),
     [
         (linear, Euler(0.01, max_steps=3), r"ran out of steps.*3 steps. Raise the solver's max_"),
-        (linear, Euler(5.0), r"diverged.*Lower the solver's step"),
+        (linear, Euler(5.0), r"diverged.*lower the solver's step"),
         (lambda z, x: z / z, Anderson(), r"NaN.*Check the input"),
         (lambda z, x: x + 0 * z, Anderson(), "did not converge for 2 of 2"),
         (lambda z, x: x + 0 * z, Euler(1.0, tol=1e-2), "did not converge for 2 of 2"),
@@ -164,13 +167,16 @@ def test_anderson_climbs_out_of_a_dip_that_holds_no_root(gap, backend):
 
 def steps_of(mixer, problem, history, count):
     with np.errstate(all="ignore"):
-        progress = Progress(problem, 1e-5)
-        proposer, states = mixer(progress, 1.0, history), []
+        groups = Groups(problem)
+        state = groups.flatten(problem.start)
+        progress = Progress(groups, Start.of(groups, state, groups.force(state), 40), 1e-5)
+        proposer, states = mixer(progress, progress.step, history), []
         for _ in range(count):
             progress.advance(proposer.propose())
             proposer.judge()
             states.append(progress.state)
-    return torch.stack(states), [each.tolist() for each in (progress.dead, progress.moving)]
+    verdicts = (progress.dead, progress.moving, progress.met, progress.doubted, progress.steps)
+    return torch.stack(states), [each.tolist() for each in verdicts]
 
 
 @pytest.mark.parametrize("grouping", ["sample", "token", "batch"])
@@ -218,6 +224,7 @@ def test_the_result_does_not_depend_on_the_threads(needs_native, threads):
         (lambda: Euler(min_steps=9, max_steps=3), ValueError, "must not exceed"),
         (lambda: Anderson(max_steps=2.5), TypeError, "max_steps must be an integer"),
         (lambda: Anderson(history=0), ValueError, "history"),
+        (lambda: Anderson(root="first"), ValueError, "stable, any"),
         (lambda: Equilibrium(linear, solver="anderson"), TypeError, r"Anderson\(\) or Euler"),
         (lambda: Equilibrium(linear, solver=Anderson), TypeError, r"Anderson\(\) or Euler"),
         (lambda: Equilibrium(linear, on_failure="warn"), ValueError, "raise, status"),

@@ -206,8 +206,8 @@ def test_a_closure_changed_before_backward_is_refused(rule):
     ("force", "x", "kind", "message"),
     [
         (lambda z, x: z.sub_(x), torch.ones(2, 3), ReplayError, "in place"),
-        (lambda z, x: (z, x), torch.ones(2, 3), TypeError, "must return a tensor"),
-        (lambda z, x: (x - z)[:, 1:], torch.ones(2, 3), ValueError, "the state's shape"),
+        (lambda z, x: (z, x), torch.ones(2, 3), TypeError, r"Tensor\[2, 3\], but returned \(T"),
+        (lambda z, x: (x - z)[:, 1:], torch.ones(2, 3), ValueError, r"returned Tensor\[2, 2\]"),
         (lambda z, x: x - z, torch.ones(2, 3).long(), TypeError, "floating-point"),
         (lambda z, x: x - z, [1.0], TypeError, "input"),
         (lambda z, x: x - z, torch.ones(2, 3, device="meta"), TapelessError, "meta"),

@@ -1,27 +1,36 @@
-"""The reference for equilibrium layers: implicit gradients, solved to the default tolerance."""
+"""The reference for equilibrium layers: follow the force, and take the implicit gradient there."""
 
-import dataclasses
+from dataclasses import dataclass
 
 from torch import nn
 
-from tapeless.equilibrium import Implicit
+from tapeless.equilibrium import Anderson, Implicit
 from tapeless.models import EquilibriumTransformer
-from tapeless.nn.equilibrium import Relaxing
+from tapeless.nn.equilibrium import Equilibrium, Relaxing
 
 # The distance between gradients of one size whose cosine is 0.999.
 _TOLERANCE = 0.045
-_REFERENCE_STEPS = 2000
+_REFERENCE_STEPS = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reference(Anderson):
+    """It extrapolates only to polish the root that the flow has come near."""
+
+    follows_first = True
 
 
 def prepare(root: nn.Module, *, exact: bool) -> None:
     """Call it where the modules' attributes will be restored."""
     for layer in _layers(root):
-        if isinstance(layer, EquilibriumTransformer):
-            # A penalty depends on what the rule leaves unsolved, so two rules' cannot be compared.
+        if isinstance(layer, Equilibrium | EquilibriumTransformer):
+            # A penalty's own gradient is no estimate, and would only hide the rule's error.
             layer.penalties = ()
         if exact:
-            limits = {"tol": None, "max_steps": max(layer.solver.max_steps, _REFERENCE_STEPS)}
-            layer.solver = dataclasses.replace(layer.solver, **limits)  # type: ignore[type-var]
+            steps = max(layer.solver.max_steps, _REFERENCE_STEPS)
+            layer.solver = _Reference(
+                max_steps=steps, root="stable" if layer.solver.wants_stable else "any"
+            )
             layer.gradient, layer.on_failure = Implicit(), "raise"
 
 
@@ -30,7 +39,8 @@ def wrong_gradient(root: nn.Module, gradient_error: float) -> str | None:
         return None
     return (
         f"The gradients are off by {gradient_error:.1e} of the exact ones' size. In the "
-        "equilibrium layers, lower tol or the nudge, raise max_steps, and keep correct=True."
+        "equilibrium layers, lower tol or the nudge, raise max_steps, and keep correct=True; or "
+        "use gradient=Implicit()."
     )
 
 

@@ -4,6 +4,7 @@ They follow that project's public notes. docs/equilibrium.md says which meanings
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor
 from tapeless.equilibrium import Euler, Hutchinson, Propagation, SolveReport, Status
 from tapeless.equilibrium.progress import DIVERGED_GROWTH
 from tapeless.equilibrium.relaxation import Relaxation
-from tapeless.equilibrium.report import Solution
+from tapeless.equilibrium.report import Solution, is_lost
 from tapeless.equilibrium.samples import ratio, sizes
+from tapeless.equilibrium.search import Root
 from tapeless.errors import ConvergenceError
 from tapeless.models import EquilibriumTransformer, language
 from tapeless.options import at_least, positive, require_choice, require_magnitude
@@ -32,8 +34,12 @@ _FULL_RESREG_RESIDUAL = 0.01
 class EQBlock(EquilibriumTransformer):
     """An ``EquilibriumTransformer`` on bytes, with the attributes that ``ep_step`` reads.
 
-    ``memories`` belongs to attention modes other than ``"thick"``, and is not used.
+    ``memories`` belongs to attention modes other than ``"thick"``, and is not used. The block is
+    made on the GPU if there is one, as ``get_batch``'s windows are.
     """
+
+    # Scripts set this and delete it again.
+    _cstep: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -49,7 +55,7 @@ class EQBlock(EquilibriumTransformer):
         self.track = False
         self.navg = 1
         self.li_avg = 0
-        self._cstep: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.to(_device())
 
     @property
     def qknorm(self) -> bool:
@@ -82,7 +88,7 @@ def get_batch(split: str, batch: int, context: int) -> tuple[Tensor, Tensor]:
             f"context must be below {len(text):,}, that split's bytes, but is {context}."
         )
     starts = torch.randint(len(text) - context, (positive("batch", batch), 1))
-    windows = text[(starts + torch.arange(context + 1)).cpu()].to(starts)
+    windows = text[(starts + torch.arange(context + 1)).cpu()].to(_device(), torch.int64)
     return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
 
@@ -127,8 +133,8 @@ def ep_step(
 
     force, blk.forward_report, blk.backward_report = blk._force(x), free.report, None
     relaxation = Relaxation(force, blk.solver, rule, raises=False, record=blk._record)
-    slope_at = blk._slope_at(y)
-    z, penalty = relaxation.attach(free, x, x, slope_at=slope_at, penalties=[Hutchinson(jacreg)])
+    slope_at, penalties = blk._slope_at(y), [Hutchinson(jacreg)]
+    z, penalty = relaxation.attach(Root(free), x, x, slope_at=slope_at, penalties=penalties)
     weights = [weight for weight in blk.parameters() if weight.requires_grad]
     early_residual = float(early.report.residual.max())
     with force.precisely(grad_enabled=True):
@@ -142,7 +148,7 @@ def ep_step(
             gradients = [a + scale * b for a, b in zip(gradients, settling, strict=True)]
 
     # With the force frozen, there are no nudged phases.
-    nudged = blk.backward_report or SolveReport(*torch.zeros(3, 1))
+    nudged = blk.backward_report or SolveReport(*torch.zeros(4, 1))
     _require_settled(nudged)
     torch.autograd.backward(weights, gradients)
     return loss.detach(), {
@@ -153,6 +159,12 @@ def ep_step(
         "nudged_residual": float(nudged.residual.max()),
         "nudged_steps": int(nudged.steps.max()),
     }
+
+
+def _device() -> torch.device:
+    """A default device that the script has set comes first."""
+    default = torch.get_default_device()
+    return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
 
 
 def _nudged_phases(
@@ -180,12 +192,13 @@ def _judged(blk: EQBlock, z: Tensor, x: Tensor, steps: int, tol: float) -> Solut
             f"{steps} steps. Lower eps, or check the weights for NaN."
         )
     status = torch.where(residual < tol, Status.CONVERGED, Status.MAX_STEPS)
-    return Solution(z, SolveReport(residual, torch.full_like(status, steps), status))
+    unknown = torch.full_like(residual, math.nan)
+    return Solution(z, SolveReport(residual, torch.full_like(status, steps), status, unknown))
 
 
 def _require_settled(report: SolveReport) -> None:
     """An estimate that is further from rest than the start is worse than none."""
-    if ((report.status >= Status.DIVERGED) | (report.residual > 1)).any():
+    if (is_lost(report) | (report.status == Status.BIASED) | (report.residual > 1)).any():
         raise ConvergenceError(
             "The nudged phases diverged or missed the gradient, with a residual of "
             f"{float(report.residual.max()):.1e}. Lower eps or raise T1; too large a nudge "

@@ -3,7 +3,7 @@
 from tapeless.equilibrium.penalties import Hutchinson, Residual, SlowestMode
 from tapeless.equilibrium.propagation import Propagation
 from tapeless.equilibrium.report import SolveReport, Status
-from tapeless.equilibrium.rules import Implicit, Unroll
+from tapeless.equilibrium.rules import Implicit, Truncated, Unroll
 from tapeless.equilibrium.solvers import Anderson, Euler
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "SlowestMode",
     "SolveReport",
     "Status",
+    "Truncated",
     "Unroll",
 ]

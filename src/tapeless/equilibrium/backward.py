@@ -12,6 +12,7 @@ from tapeless import dry_run
 from tapeless.eager import never_compiled
 from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.point import Point, Slope
+from tapeless.equilibrium.problem import Array
 from tapeless.equilibrium.report import SolveReport, Status
 from tapeless.equilibrium.rules import AdjointRule
 from tapeless.equilibrium.samples import ratio, scaled, sizes, spread, zeroed
@@ -33,9 +34,13 @@ class Backward:
     """The samples that forward gave up on. They get no gradient."""
     notify: Callable[[SolveReport, Tensor], None]
     """Gets each report, and the samples whose failure is no fault of the solve."""
+    gain: Array | float
+    is_twice_differentiable: bool
+    is_transposed: bool = False
 
     def point(self, state: Tensor, x: Tensor) -> Point:
-        return Point(self.force, state, x, self.rule.needs_jvp)
+        needs_jvp = self.rule.needs_jvp or self.is_transposed
+        return Point(self.force, state, x, needs_jvp, self.gain, self.is_transposed)
 
     def adjoint(self, point: Point, slope: Slope) -> Tensor:
         value = zeroed(slope.value, self.lost)
@@ -51,6 +56,7 @@ class Backward:
         adjoint = zeroed(scaled(adjoint, units), self.lost | (report.status == Status.NON_FINITE))
         report.status.masked_fill_(overflowed, Status.NON_FINITE)
         report.residual.masked_fill_(overflowed, math.nan)
+        report.error.masked_fill_(overflowed, math.nan)
         self.notify(report, self.lost | overflowed)
         return adjoint.masked_fill(spread(overflowed, adjoint), math.nan)
 
@@ -78,18 +84,53 @@ class AtFixedPoint(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = [each.detach() for each in ctx.saved_tensors]
-        return _adjoint(ctx.backward_plan, gradient, *saved), *[None] * (len(saved) + 1)
+        return adjoint_of(gradient, ctx.backward_plan, *saved), *[None] * (len(saved) + 1)
+
+
+def adjoint_of(gradient: Tensor, backward: Backward, *saved: Tensor) -> Tensor:
+    """In backward. ``saved`` is the force's value, the state, ``x`` and what is ``known``."""
+    name = type(backward.rule).__name__
+    if is_batched(gradient) or is_transformed():
+        raise TapelessError(
+            f"{name} solves for one gradient at a time, so it does not support batched gradients. "
+            "Use gradient=Unroll() for those."
+        )
+    if not torch.is_grad_enabled():
+        return _adjoint(backward, gradient, *saved)
+    if not backward.is_twice_differentiable:
+        raise TapelessError(
+            f"{name} does not support create_graph here. Use gradient=Implicit(), and call a model "
+            "with attention under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+    adjoint: Tensor = _DifferentiableAdjoint.apply(gradient, backward, *saved)
+    return adjoint
+
+
+class _DifferentiableAdjoint(torch.autograd.Function):
+    """Linear in the gradient. The Jacobian counts as a constant: see second_order.py."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, backward: Backward, *saved: Tensor) -> Tensor:
+        ctx.backward_plan, ctx.inputs = replace(backward, is_transposed=True), len(saved)
+        ctx.save_for_backward(*saved[:3])
+        return _adjoint(backward, gradient, *saved)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise TapelessError(
+                "Implicit gives first and second derivatives, so the second cannot have "
+                "create_graph=True. Use gradient=Unroll() for higher ones."
+            )
+        return adjoint_of(gradient, ctx.backward_plan, *ctx.saved_tensors), *[None] * (
+            ctx.inputs + 1
+        )
 
 
 @never_compiled
 def _adjoint(
     backward: Backward, gradient: Tensor, value: Tensor, state: Tensor, x: Tensor, *known: Tensor
 ) -> Tensor:
-    if torch.is_grad_enabled() or is_batched(gradient) or is_transformed():
-        raise TapelessError(
-            f"{type(backward.rule).__name__} gives one first derivative at a time, so it supports "
-            "neither create_graph nor batched gradients. Use gradient=Unroll() for those."
-        )
     if known and (multiple := _multiple(zeroed(gradient, backward.lost), known[0])) is not None:
         return scaled(known[1], multiple)
     # A report that was left on the layer meanwhile would be undone with the force's own changes.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tapeless import dry_run, torch_private
 from tapeless.eager import uncompiled
 from tapeless.equilibrium.jacobian import AutogradJacobian, Jacobian
+from tapeless.equilibrium.layout import mismatch
 from tapeless.errors import ReplayError
 from tapeless.replay.context import remove_new_hooks
 from tapeless.replay.hooks import Observers
@@ -173,13 +174,8 @@ class Force:
                 "The force changed z or x in place, and the solver needs both again. Make that "
                 "operation out of place (inplace=False), or clone the argument."
             )
-        if not isinstance(value, Tensor):
-            raise TypeError(f"The force must return a tensor, not a {type(value).__name__}.")
-        if value.shape != z.shape:
-            raise ValueError(
-                f"The force must have the state's shape, {tuple(z.shape)}, but has "
-                f"{tuple(value.shape)}. If the state is not shaped like x, pass a start."
-            )
+        if not isinstance(value, Tensor) or value.shape != z.shape:
+            raise mismatch(z, value)
         if value.is_complex() != z.is_complex():
             raise TypeError(
                 f"The force turned a {z.dtype} state into {value.dtype}, but must keep it real or "

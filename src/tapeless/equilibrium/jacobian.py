@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from tapeless import dry_run
-from tapeless.equilibrium.samples import probe
+from tapeless.equilibrium.samples import as_real, probe
 from tapeless.errors import TapelessError, is_out_of_memory
 
 _ADJOINTNESS_TOLERANCE = 1e-4
 _SECOND_BACKWARD = (
-    "Propagation's correction needs the product of the force's Jacobian with a vector, which comes "
-    "from differentiating its backward, but {}. Write the force with operations that support "
-    "double backward, or use gradient=Implicit()."
+    "Second derivatives and Propagation's correction need the product of the force's Jacobian with "
+    "a vector, which comes from differentiating its backward, but {}. Write the force with "
+    "operations that support double backward; for first derivatives, use gradient=Implicit()."
 )
 
 
@@ -73,7 +73,8 @@ class AutogradJacobian:
             pulled = self._pull_back(left, create_graph=True)
         (pushed,) = torch.autograd.grad(pulled, left, right, retain_graph=True)
         # A backward that autograd cannot see into drops out of the second one without an error.
-        terms = torch.stack([pulled * right, -left * pushed]).detach()
+        terms = torch.stack([as_real(pulled) * as_real(right), -as_real(left) * as_real(pushed)])
+        terms = terms.detach()
         if dry_run.ever(terms.sum().abs() > _ADJOINTNESS_TOLERANCE * terms.norm()):
             raise TapelessError(_SECOND_BACKWARD.format("a part of that is not differentiable"))
         return pulled, left

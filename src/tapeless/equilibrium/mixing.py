@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapeless.equilibrium.progress import Array, Progress, choose, lengths, to_device, to_host
+from tapeless.equilibrium.problem import Array, choose, lengths, to_device, to_host
+from tapeless.equilibrium.progress import Progress
 
 PLAIN_STEPS = 3
 RIDGE = 1e-4
@@ -81,11 +82,11 @@ class History:
 
 
 class Mixer:
-    def __init__(self, progress: Progress, step: float, history: int) -> None:
+    def __init__(self, progress: Progress, step: Array, history: int) -> None:
         self._progress = progress
         self._history = History(progress.state, progress.force, history)
         groups = len(progress.state)
-        self._step = np.full(groups, float(step))
+        self._step = step.copy()
         self._shortest = step * SHORTEST_STEP
         # Counts up. Below zero the group follows the flow; from zero it takes plain steps.
         self._age = np.zeros(groups, np.int64)
@@ -120,7 +121,7 @@ class Mixer:
         self._restart(setback | stalled | lost | ~progress.moving, setback, lost)
         # Others may change the force on a group that stays or goes back, so it is judged anew.
         progress.best_size[setback | ~progress.moving] = np.inf
-        proposal = self._history.extrapolate(age >= PLAIN_STEPS, progress.tokens)
+        proposal = self._history.extrapolate(age >= PLAIN_STEPS, progress.groups.tokens)
         age += 1
         proposal = choose(setback, progress.best_state, proposal)
         return choose(progress.moving, proposal, progress.state)

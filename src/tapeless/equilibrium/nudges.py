@@ -12,7 +12,7 @@ from tapeless.equilibrium.samples import probe, sizes
 # A sample that the model already fits has next to no slope, and its nudge would drown in rounding.
 _LEAST_SLOPE = 0.02
 # Rounding is measured unless the tolerance is this many times what the state's own would cause.
-_CLEAR_OF_ROUNDING = 8
+_CLEAR_OF_ROUNDING = 64
 _PROBE_IN_EPSILONS = 256
 # A small state is probed again until this many numbers tell of its rounding.
 _PROBED_NUMBERS = 32
@@ -31,11 +31,7 @@ class Scales:
         # Two guesses at how far the state can move before the force bends.
         self.unit = torch.full_like(self._size, point.grouped(point.state)[:1].numel() ** 0.5)
         self.own = torch.where(self._size > 0, self._size, self.unit)
-        self._stiffness: Tensor | float = point.force.traits.leak
-        if self._is_bare:
-            direction = probe(point.state)
-            pulled = sizes(point.grouped(point.jacobian.vjp(direction)))
-            self._stiffness = pulled / sizes(point.grouped(direction))
+        self._stiffness = point.stiffness if self._is_bare else point.force.traits.leak
 
     def nudges(self, nudge: float, reach: Tensor) -> Tensor:
         """Each group's own ``v``. A bare slope is made to move it by ``nudge * reach``."""

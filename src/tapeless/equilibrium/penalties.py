@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tapeless import dry_run
 from tapeless.equilibrium.point import Point
-from tapeless.equilibrium.samples import normalised, sizes
+from tapeless.equilibrium.samples import normalised, shared_probe, sizes
 from tapeless.options import at_least, positive, require_magnitude
 
 
@@ -22,8 +22,6 @@ class Findings:
     x: Tensor
     """With its graph, unlike the point's."""
     start: Tensor
-    leftover: Tensor
-    """The residual of the last solve, in which the slowest modes are left."""
 
 
 class Penalty:
@@ -50,7 +48,7 @@ class SlowestMode(Penalty):
     weight: float = 2.0
     _: KW_ONLY
     limit: float = 0.6
-    power_steps: int = 3
+    power_steps: int = 5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +59,8 @@ class SlowestMode(Penalty):
         point = found.point
         step = point.force.traits.step
         with torch.no_grad():
-            image = found.leftover
+            # A solve's residual would be nearer to the mode, but jumps with rounding.
+            image = shared_probe(point.state)
             for _ in range(self.power_steps + 1):
                 mode = normalised(image)
                 image = torch.add(mode, point.jacobian.vjp(mode), alpha=step)

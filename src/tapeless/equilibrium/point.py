@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tapeless.equilibrium.coupling import couples_samples
 from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.jacobian import Jacobian
-from tapeless.equilibrium.progress import Grouping
+from tapeless.equilibrium.problem import Array, Grouping, Problem, to_host
+from tapeless.equilibrium.samples import ratio, shared_probe, sizes
+from tapeless.equilibrium.stiffness import step_for
 
 
 @dataclass
@@ -18,7 +22,10 @@ class Point:
     state: Tensor
     x: Tensor
     needs_jvp: bool = False
-    latest_rest: Tensor | None = None
+    gain: Array | float = 0.0
+    """For each sample, what forward has learned of it."""
+    is_transposed: bool = False
+    """Whether adjoints solve with ``J`` and not with ``J^T``, as a second derivative needs."""
 
     def force_at(self, state: Tensor) -> Tensor:
         return self.force.rehearse(state, self.x)
@@ -28,8 +35,13 @@ class Point:
 
     def rest(self, adjoint: Tensor, slope: Tensor) -> Tensor:
         """``J^T adjoint + slope``, which is zero for the right adjoint."""
-        self.latest_rest = self.jacobian.vjp(adjoint) + slope
-        return self.latest_rest
+        return (self.jacobian.jvp if self.is_transposed else self.jacobian.vjp)(adjoint) + slope
+
+    def linear_problem(self, force: Callable[[Tensor], Tensor], drive: Tensor) -> Problem:
+        """One whose force turns as this point's does, and is ``drive`` at zero."""
+        gain = self.gain if self.grouping == "sample" else float(np.max(self.gain))
+        start = torch.zeros_like(drive)
+        return Problem(force, start, self.step, self.grouping, drive=drive, gain=gain)
 
     @functools.cached_property
     def value(self) -> Tensor:
@@ -43,9 +55,26 @@ class Point:
     @functools.cached_property
     def grouping(self) -> Grouping:
         """Samples that pull on each other must share one scale and one solve."""
-        if self.force.traits.independent or not couples_samples(self.jacobian, self.state):
+        if self.force.traits.independent or not couples_samples(self.jacobian, *self._probed):
             return "sample"
         return "batch"
+
+    @functools.cached_property
+    def stiffness(self) -> Tensor:
+        """For each group, how much the force changes for a unit move in a random direction."""
+        direction, pulled = self._probed
+        return ratio(sizes(self.grouped(pulled)), sizes(self.grouped(direction)))
+
+    @property
+    def step(self) -> Array | float:
+        """The plain step that suits the force here."""
+        traits = self.force.traits
+        return traits.step if traits.independent else step_for(to_host(self.stiffness))
+
+    @functools.cached_property
+    def _probed(self) -> tuple[Tensor, Tensor]:
+        direction = shared_probe(self.state)
+        return direction, self.jacobian.vjp(direction)
 
     def grouped(self, batch: Tensor) -> Tensor:
         return batch if self.grouping == "sample" else batch[None]

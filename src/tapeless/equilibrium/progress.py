@@ -1,100 +1,183 @@
-"""A solve under way: where each part of the state stands, and which parts still move.
+"""An iteration under way: how far each group is from its root, and which groups still move.
 
-What is one number to a group is kept in NumPy. Each step must ask the device whether to go on
-anyway, and dozens of tiny torch calls would cost as much as a small force.
+A force says little about that distance, since it may be weak. So each step measures the *gain*,
+how far the state had to move to change the force by one, and the error is gain times force.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tapeless import dry_run
-from tapeless.equilibrium.report import Solution, SolveReport, Status
-from tapeless.equilibrium.samples import as_real, sizes
+from tapeless.equilibrium.problem import (
+    Array,
+    Groups,
+    choose,
+    column,
+    lengths,
+    to_host,
+    wide_lengths,
+)
+from tapeless.equilibrium.report import Solution, SolveReport, Status, worst_status
 
 DIVERGED_GROWTH = 1e6
-_LEAST_ALLOWED_GROWTH = 30
+# The error that is left lies along slower modes than any step has followed.
+MARGIN = 2.5
+# A force that changes this many times as fast as the plain step allows for has been overshot.
+OVERSHOOT = 3.0
+# A force within rounding that has not fallen to this share in so many steps is at its floor.
+FLOOR_PROGRESS = 0.9
+FLOOR_PATIENCE = 10
+
+# In epsilons of the state: its own rounding, the shortest move that tells of the force, and the
+# most that rounding inside the force is expected to leave.
+_STATE_ROUNDING, _SHORTEST_MOVE, _FORCE_ROUNDING = 0.25, 4, 32
+_COARSEST_FLOOR = 0.03
 # Beyond these powers of two, squares would leave float32's range on the way to the root.
 _ORDINARY_EXPONENT = 30
-_LEADING_DIMENSIONS = {"batch": 0, "sample": 1, "token": 2}
-
-Array = NDArray[Any]
-Grouping = Literal["sample", "token", "batch"]
 
 
 @dataclass(frozen=True)
-class Problem:
-    force: Callable[[Tensor], Tensor]
-    start: Tensor
-    step: float = 1.0
+class Start:
+    state: Tensor
+    force: Tensor
+    step: Array
     """The plain step that suits the force."""
-    grouping: Grouping = "sample"
-    """What is steered and judged as one. By token, no result depends on a later token."""
-    drive: Tensor | None = None
-    """The force at the start. If given, residuals are relative to it rather than to the state."""
-    floor: Tensor | None = None
-    """For each group, the residual that rounding allows. It counts as converged."""
-    watch: Callable[[int, Tensor], None] | None = None
-    """Gets the number of each step and the state after it."""
-    force_of_some: Callable[[Tensor, Tensor], Tensor] | None = None
-    """Takes some samples' states and their indices, so that those at rest cost nothing."""
+    gain: Array
+    """Known beforehand. It keeps a group moving, but does not count against one at its floor."""
+    active: Array
+    steps: Array
+    """Those taken already."""
+    step_limit: Array
+    limit_in_doubt: Array
+    """The step limit of a group that may have left the flow's path."""
+    least_scale: Array | None = None
+
+    @classmethod
+    def of(cls, groups: Groups, state: Tensor, force: Tensor, step_limit: int) -> "Start":
+        problem, limit = groups.problem, groups.filled(step_limit)
+        step = groups.filled(1.0) * (1 if problem.step is None else problem.step)
+        gain, everyone = groups.filled(1.0) * problem.gain, groups.filled(True)
+        return cls(state, force, step, gain, everyone, groups.filled(0), limit, limit)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Tensor
+    force: Tensor
+    size: Array
+    """Of the force."""
+    gain: Array
+    rounding: Array
+    """Of the state. No error is less."""
+    scale: Array
+    """The length that errors are measured in."""
+    error: Array
+    residual: Array
+    steps: Array
+    status: Array
+    doubted: Array
+    """Whether a step met a force that was no contraction, so that it may have left the flow."""
+    at_floor: Array
+
+    def updated(self, groups: Array, other: "Outcome") -> "Outcome":
+        if groups.all():
+            return other
+        fields: dict[str, Any] = {}
+        for name, these in vars(other).items():
+            select: Any = choose if isinstance(these, Tensor) else np.where
+            fields[name] = select(groups, these, getattr(self, name))
+        return Outcome(**fields)
+
+    def judged(self, chosen: Array, gain: Array, tol: float) -> "Outcome":
+        """For groups at their floor. Rounding favours no mode, so the gain needs no margin."""
+        error = np.where(chosen, _error(gain, self.size, self.rounding, self.scale), self.error)
+        verdict = np.where(error <= tol, Status.CONVERGED, Status.ROUNDED)
+        return dataclasses.replace(self, error=error, status=np.where(chosen, verdict, self.status))
+
+    def solution(self, groups: Groups) -> Solution:
+        def tensor(values: Array, dtype: torch.dtype) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=self.state.device)
+
+        report = SolveReport(
+            tensor(groups.by_sample(self.residual), self.state.dtype),
+            tensor(groups.by_sample(self.steps), torch.int64),
+            tensor(worst_status(self.status, groups.by_sample), torch.int64),
+            tensor(groups.by_sample(self.error), self.state.dtype),
+        )
+        return Solution(groups.unflatten(self.state), report)
 
 
 class Progress:
-    """States and forces are real ``(groups, features)`` here, in float32 or wider."""
-
-    def __init__(self, problem: Problem, tol: float) -> None:
-        self.problem = problem
-        start = problem.start
-        self._groups = math.prod(start.shape[: _LEADING_DIMENSIONS[problem.grouping]])
-        self.tokens = start.shape[1] if problem.grouping == "token" else 1
-        self._units: Tensor | None = None
-        self.state = self._flatten(start)
-        self.force = self._flatten(problem.force(start) if problem.drive is None else problem.drive)
-        self.first_size = self._choose_units()
-        self.tol = np.full(self._groups, float(tol))
+    def __init__(self, groups: Groups, start: Start, tol: float) -> None:
+        self.groups, self.tol, self._start = groups, tol, start
+        problem = groups.problem
+        self.state, self.force, self.step = start.state, start.force, start.step
+        length, self.first_size = self._choose_units()
+        # Errors are measured in ones, so that a shift changes nothing, or in the state's own size
+        # if that is less. An adjoint has no size but its own.
+        is_linear = problem.drive is not None
+        self.unit = (0 if is_linear else groups.unit) / self._units
+        self.most_scale = groups.filled(math.inf) if is_linear else self.unit
+        self.least_scale = length if start.least_scale is None else start.least_scale / self._units
+        self.enough = groups.filled(0.0)
         if problem.floor is not None and tol and not dry_run.state.is_active:
-            self.tol = np.fmax(to_host(problem.floor), self.tol)
-        self.least_scale = self.most_scale = self.first_size
-        if problem.drive is None:
-            # A root at zero needs a least scale, and a runaway state must not hide its force.
-            growth = max(_LEAST_ALLOWED_GROWTH, tol**-0.5) if tol else math.inf
-            self.least_scale = self.first_size * torch.finfo(self.state.dtype).eps
-            self.most_scale = self.first_size * growth
+            self.enough = to_host(problem.floor) * self.first_size
+        self.state_rounding = _STATE_ROUNDING * groups.eps if tol else 0.0
+        self.force_rounding = min(_FORCE_ROUNDING * groups.eps, _COARSEST_FLOOR) if tol else 0.0
+        self.shortest_move = _SHORTEST_MOVE * groups.eps
+        self.gain, self.known_gain = self.step.copy(), start.gain / self._step_units
         self._non_finite = ~np.isfinite(self.first_size)
         self.dead = self._non_finite.copy()
-        self._steps = np.zeros(self._groups, np.int64)
+        self.steps = start.steps.copy()
+        self.step_limit = np.where(start.active, start.step_limit, 0)
+        self.limit_in_doubt = np.minimum(start.limit_in_doubt, self.step_limit)
+        self.doubted = groups.filled(False)
+        self.stale, self.stale_size = groups.filled(0), groups.filled(math.inf)
+        self.best_state, self.best_size = self.state, groups.filled(math.inf)
+        self.last: tuple[Tensor, Tensor] | None = None
+        """The state and the force of the last verdict, once the state has moved on."""
         self._taken = 0
-        self.best_state = self.state
-        self.best_size = np.full(self._groups, math.inf)
         self.judge()
+
+    def in_units(self, step: float) -> Array:
+        """A step that the user chose, for each group's state and force as they are scaled here."""
+        return step / self._step_units
 
     def advance(self, proposal: Tensor) -> None:
         """``proposal`` must leave the groups that are not moving where they are."""
+        self.last = self.last or (self.state, self.force)
         self.state = proposal
-        self._steps += self.moving
+        self.steps += self.moving
         self._taken += 1
-        state = self._unflatten(self.state)
-        self.force = self._flatten(self._force_at(state))
-        if self.problem.watch is not None:
-            self.problem.watch(self._taken, state)
+        self._evaluate(self.moving)
+        if (watch := self.groups.problem.watch) is not None:
+            watch(self._taken, self.groups.unflatten(self._own_state()))
 
     def judge(self) -> None:
         """No verdict is final: a group that others push off its root moves again."""
-        self.size = lengths(self.force)
-        scale = np.fmin(np.maximum(lengths(self.state), self.least_scale), self.most_scale)
-        self.residual = np.where(self.size == 0, 0, self.size / scale)
-        self.met = self.residual <= self.tol
-        resting = self.met | self.dead
-        if self.problem.grouping == "token":
-            resting = np.logical_and.accumulate(self._by_token(resting), 1).ravel()
-        self.moving = ~(resting | self.dead)
+        so_far = self.groups.so_far
+        self.size, self.length = lengths(self.force), lengths(self.state)
+        if self.last is not None:
+            self._learn(self.state - self.last[0], self.force - self.last[1])
+            self.last = None
+        scale = np.fmin(np.maximum(self.length, self.least_scale), self.most_scale)
+        gain = np.fmax(MARGIN * self.gain, self.known_gain)
+        self.error = _error(gain, self.size, self.state_rounding * self.length, scale)
+        self.met = (self.error <= self.tol) | (self.size < self.enough)
+        gains = self.size < FLOOR_PROGRESS * self.stale_size
+        self.stale = np.where(gains, 0, self.stale + 1)
+        self.stale_size = np.where(gains, self.size, self.stale_size)
+        is_noise = self.step * self.size < self.force_rounding * np.maximum(self.length, self.unit)
+        self.at_floor = is_noise & (self.stale >= FLOOR_PATIENCE)
+        limit = np.where(self.doubted, self.limit_in_doubt, self.step_limit)
+        stopped = self.dead | (self.steps >= limit)
+        self.moving = ~(so_far(np.logical_and, self.met | self.at_floor | stopped) | stopped)
         self.at_best = self.size <= self.best_size
         self.best_size = np.fmin(self.size, self.best_size)
         self.best_state = choose(self.at_best, self.state, self.best_state)
@@ -108,87 +191,88 @@ class Progress:
         self.moving &= ~groups
         self.state = choose(groups, self.best_state, self.state)
 
-    def finish(self, *, rewind: bool) -> Solution:
+    def finish(self, *, rewind: bool) -> Outcome:
         """``rewind`` gives each unconverged group its state of least force, not its last."""
         if dry_run.state.is_active:
             self.met[:] = True
-        rewound = (self.dead | (~self.met & ~self.at_best & rewind)) & ~self._non_finite
-        if rewound.any():
-            self.state = choose(rewound, self.best_state, self.state)
-            self.force = self._flatten(self.problem.force(self._unflatten(self.state)))
+        worse = ~self.met & ~self.at_best & self._start.active & rewind
+        if (rewound := (self.dead | worse) & ~self._non_finite).any():
+            at_floor = self.at_floor
+            self.state, self.last = choose(rewound, self.best_state, self.state), None
+            self._evaluate(rewound)
             self.judge()
+            self.at_floor = at_floor
         status = np.where(self.met, Status.CONVERGED, Status.MAX_STEPS)
         status[self.dead] = Status.DIVERGED
         status[self._non_finite] = Status.NON_FINITE
-        state = choose(self._non_finite, torch.full_like(self.state, math.nan), self.state)
-        report = SolveReport(
-            self._by_sample(self.residual, state.dtype),
-            self._by_sample(self._steps, torch.int64),
-            self._by_sample(status, torch.int64),
+        state = self._own_state()
+        if self._non_finite.any():
+            state = choose(self._non_finite, torch.full_like(state, math.nan), state)
+        scale = np.fmin(np.maximum(self.length, self.least_scale), self.most_scale) * self._units
+        size, length = self.size * self._force_units, self.length * self._units
+        is_linear = self.groups.problem.drive is not None
+        against = self.first_size * self._force_units if is_linear else np.fmax(length, scale)
+        outcome = Outcome(
+            state,
+            self._own_force(),
+            size,
+            self.gain * self._step_units,
+            self.state_rounding * length,
+            scale,
+            self.error,
+            np.where(size == 0, 0, size / against),
+            self.steps,
+            status,
+            self.doubted,
+            self.at_floor & (status == Status.MAX_STEPS),
         )
-        return Solution(self._unflatten(state), report)
+        if outcome.at_floor.any():
+            return outcome.judged(outcome.at_floor, outcome.gain, self.tol)
+        return outcome
 
-    def _force_at(self, state: Tensor) -> Tensor:
-        if self.problem.force_of_some is None or self.moving.all():
-            return self.problem.force(state)
-        rows = torch.from_numpy(np.flatnonzero(self.moving)).to(state.device)
-        moved = self.problem.force_of_some(state.index_select(0, rows), rows)
-        return self._unflatten(self.force).index_copy(0, rows, moved)
+    def _learn(self, move: Tensor, turn: Tensor) -> None:
+        """A token's force also turns with the tokens before it, so their moves count too."""
+        span = np.maximum(self.length, self.unit)
+        terms = (lengths(move) ** 2, lengths(turn) ** 2, to_host((move * turn).sum(1)), span**2)
+        moved, turned, along, span = (self.groups.so_far(np.add, each) for each in terms)
+        tells = moved > self.shortest_move**2 * span
+        self.gain = np.where(tells, np.fmax(self.gain, np.sqrt(moved / turned)), self.gain)
+        contracts = (along < 0) & (self.step**2 * turned < OVERSHOOT**2 * moved)
+        self.doubted = self.groups.so_far(np.logical_or, self.doubted | (tells & ~contracts))
 
-    def _choose_units(self) -> Array:
-        """Rescale any group of extreme size, exactly. Returns the sizes in those units."""
-        size = to_host(torch.maximum(sizes(self.force), sizes(self.state)))
-        exponents = np.frexp(size)[1].clip(-120, 120)
-        units = np.ldexp(1.0, np.where(abs(exponents) > _ORDINARY_EXPONENT, exponents, 0))
-        if (units != 1).any():
-            self._units = to_device(units, self.state)[:, None]
-            self.state, self.force = self.state / self._units, self.force / self._units
-        scaled: Array = size / units
-        return scaled
+    def _evaluate(self, wanted: Array) -> None:
+        force = self.groups.force_on(wanted, self._own_state(), self._own_force())
+        self.force = force / column(self._force_units, force) if self._is_rescaled else force
 
-    def _by_token(self, values: Array) -> Array:
-        return values.reshape(self.problem.start.shape[:2])
+    def _own_state(self) -> Tensor:
+        return self.state * column(self._units, self.state) if self._is_rescaled else self.state
 
-    def _by_sample(self, values: Array, dtype: torch.dtype) -> Tensor:
-        if self.problem.grouping == "token":
-            values = self._by_token(values).max(1)
-        values = np.broadcast_to(values, len(self.problem.start))
-        return torch.tensor(values, dtype=dtype, device=self.state.device)
+    def _own_force(self) -> Tensor:
+        units = self._force_units
+        return self.force * column(units, self.force) if self._is_rescaled else self.force
 
-    def _flatten(self, tensor: Tensor) -> Tensor:
-        real = as_real(tensor)
-        flat = real.reshape(self._groups, real.numel() // max(self._groups, 1))
-        if flat.itemsize < 4:
-            flat = flat.float()
-        return flat if self._units is None else flat / self._units
-
-    def _unflatten(self, flat: Tensor) -> Tensor:
-        start = self.problem.start
-        if self._units is not None:
-            flat = flat * self._units
-        if start.is_complex():
-            return torch.view_as_complex(flat.contiguous().view(*start.shape, 2))
-        return flat.reshape(start.shape).to(start.dtype)
+    def _choose_units(self) -> tuple[Array, Array]:
+        """Rescale what is of extreme size, exactly. Returns the state's and the force's length."""
+        length, size = wide_lengths(self.state), wide_lengths(self.force)
+        self._units = _extreme(np.maximum(length, self.step * size))
+        self._step_units = _extreme(self.step)
+        self._force_units = self._units / self._step_units
+        self._is_rescaled = bool((self._units != 1).any() or (self._step_units != 1).any())
+        self.step = self.step / self._step_units
+        if self._is_rescaled:
+            self.state = self.state / column(self._units, self.state)
+            self.force = self.force / column(self._force_units, self.force)
+        # A state that is not finite spoils its group, whatever the force makes of it.
+        return length / self._units, size / self._force_units + 0 * length
 
 
-def choose(groups: Array, these: Tensor, others: Tensor) -> Tensor:
-    if groups.all():
-        return these
-    if not groups.any():
-        return others
-    rows = torch.from_numpy(np.flatnonzero(~groups)).to(these.device)
-    return these.index_copy(0, rows, others.index_select(0, rows))
+def _error(gain: Array, size: Array, rounding: Array, scale: Array) -> Array:
+    distance = np.maximum(np.where(size == 0, 0, gain * size), rounding)
+    return np.where(distance == 0, 0, distance / scale)
 
 
-def lengths(flat: Tensor) -> Array:
-    return to_host(torch.linalg.vector_norm(flat, dim=1))
-
-
-def to_host(values: Tensor) -> Array:
-    if dry_run.state.is_active:
-        return np.ones(values.shape)
-    return values.numpy(force=True).astype(np.float64)
-
-
-def to_device(values: Array, like: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(like)
+def _extreme(values: Array) -> Array:
+    """A power of two near each value that is far from 1, and 1 for the others."""
+    exponents = np.frexp(values)[1].clip(-120, 120)
+    powers: Array = np.ldexp(1.0, np.where(abs(exponents) > _ORDINARY_EXPONENT, exponents, 0))
+    return powers

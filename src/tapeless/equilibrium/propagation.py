@@ -1,8 +1,9 @@
 """Equilibrium propagation: the gradient from how a nudge moves the fixed point."""
 
+import functools
 import math
 from collections import deque
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,8 +12,7 @@ from tapeless import dry_run
 from tapeless.equilibrium.nudges import Scales
 from tapeless.equilibrium.phases import Phases, require_holomorphic
 from tapeless.equilibrium.point import Point, Slope
-from tapeless.equilibrium.progress import Problem
-from tapeless.equilibrium.report import Solution, SolveReport, Status
+from tapeless.equilibrium.report import Solution, SolveReport, Status, is_lost
 from tapeless.equilibrium.rules import AdjointRule
 from tapeless.equilibrium.samples import ratio, sizes, spread
 from tapeless.equilibrium.solvers import Solver
@@ -97,7 +97,7 @@ class Propagation(AdjointRule):
             misfit = _misfit(point, slope, solution.state)
         adjoint, report = solution
         bound = min(_REFUSED_MISFIT + allowed, _USELESS_MISFIT) + report.residual
-        biased = (report.status < Status.DIVERGED) & ~(misfit <= bound)
+        biased = ~is_lost(report) & ~(misfit <= bound)
         return Solution(adjoint, _marked(report, biased, Status.BIASED, misfit))
 
     def _repeated(
@@ -109,11 +109,7 @@ class Propagation(AdjointRule):
             floor = scales.floor(nudges, solver.tolerance(point.state.dtype))
             solutions.append(self._solve(point, slope, solver, nudges, floor))
         states, reports = zip(*solutions, strict=True)
-        report = SolveReport(
-            torch.stack([each.residual for each in reports]).amax(0),
-            torch.stack([each.steps for each in reports]).sum(0),
-            torch.stack([each.status for each in reports]).amax(0),
-        )
+        report = functools.reduce(_together, reports)
         return Solution(torch.stack(states).mean(0), report)
 
     def _solve(
@@ -122,16 +118,8 @@ class Propagation(AdjointRule):
         phases = Phases(point, slope, nudges, self.points, correct=self.correct, track=self.track)
         estimates = _Estimates(phases, self.average_last)
         keeps_estimates = self.keep_steadiest or self.average_last
-        drive = phases.drive()
-        problem = Problem(
-            phases.force,
-            torch.zeros_like(drive),
-            point.force.traits.step,
-            point.grouping,
-            drive=drive,
-            floor=floor,
-            watch=estimates.watch if keeps_estimates else None,
-        )
+        problem = point.linear_problem(phases.force, phases.drive())
+        problem = replace(problem, floor=floor, watch=estimates.watch if keeps_estimates else None)
         offsets, report = solver.solve(problem)
         adjoint = phases.estimate(offsets)
         if (chosen := estimates.chosen()) is None:
@@ -156,13 +144,24 @@ def _marked(
     report: SolveReport, samples: Tensor, status: Status | Tensor, residual: Tensor
 ) -> SolveReport:
     residual = torch.where(samples, residual.to(report.residual.dtype), report.residual)
-    return SolveReport(residual, report.steps, torch.where(samples, status, report.status))
+    return replace(report, residual=residual, status=torch.where(samples, status, report.status))
+
+
+def _together(first: SolveReport, second: SolveReport) -> SolveReport:
+    is_worse = first.converged | is_lost(second)
+    return SolveReport(
+        first.residual.maximum(second.residual),
+        first.steps + second.steps,
+        torch.where(is_worse, second.status, first.status),
+        first.error.maximum(second.error),
+    )
 
 
 def _chosen(samples: Tensor, these: Solution, others: Solution) -> Solution:
     state = torch.where(spread(samples, these.state), these.state, others.state)
     report = _marked(others.report, samples, these.report.status, these.report.residual)
-    return Solution(state, report)
+    error = torch.where(samples, these.report.error, others.report.error)
+    return Solution(state, replace(report, error=error))
 
 
 class _Estimates:

@@ -1,28 +1,28 @@
 """One call of an equilibrium layer: the solve, the link to autograd and the penalties."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from tapeless.equilibrium import second_order
 from tapeless.equilibrium.backward import AtFixedPoint, Backward
-from tapeless.equilibrium.coupling import solve_apart_or_together
 from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.lost import replace_inputs, standing_in
 from tapeless.equilibrium.penalties import Findings, Penalty
 from tapeless.equilibrium.point import Point, Slope
-from tapeless.equilibrium.progress import Problem
-from tapeless.equilibrium.report import Solution, SolveReport, Status, require_converged
+from tapeless.equilibrium.problem import Array, Problem
+from tapeless.equilibrium.report import SolveReport, is_lost, require_converged
+from tapeless.equilibrium.rounding import accept_harmless
 from tapeless.equilibrium.rules import AdjointRule, GradientRule, Unroll
 from tapeless.equilibrium.samples import zeroed
-from tapeless.equilibrium.solvers import Euler, Solver
+from tapeless.equilibrium.search import Root, find_root
+from tapeless.equilibrium.solvers import Solver
 from tapeless.equilibrium.unrolling import unroll
 from tapeless.ops.arguments import is_autocasting
 
-_ROUGH_SHARE_OF_STEPS = 4
 _UNROLL_ADVICE = "Unroll needs plain Euler steps to reach the root; Implicit does not. "
 
 
@@ -35,38 +35,37 @@ class Relaxation:
     record: Callable[[str, SolveReport], None]
     """Gets ``"forward"`` or ``"backward"``, and that solve's report."""
 
-    def solve(self, x: Tensor, start: Tensor, *, causal: bool = False) -> Solution:
+    def solve(self, x: Tensor, start: Tensor, *, causal: bool = False) -> Root:
         """Under autocast the first steps are in half precision, as far as that can get."""
-        x, device = x.detach(), start.device.type
-        rough = is_autocasting(device) and start.dtype == torch.float32
-
-        def problem(force: Callable[[Tensor, Tensor], Tensor]) -> Problem:
-            # A batch that shrinks rounds differently, which would tell a token about later ones.
-            shrinks = self.force.traits.takes_any_batch and not causal
-            return Problem(
-                lambda z: force(z, x),
-                start.detach(),
-                self.force.traits.step,
-                "token" if causal else "sample",
-                force_of_some=(lambda z, rows: force(z, x[rows])) if shrinks else None,
+        x, device, force, traits = x.detach(), start.device.type, self.force, self.force.traits
+        problem = Problem(
+            lambda z: force.rehearse(z, x),
+            start.detach(),
+            # A token cannot be probed apart from those before it.
+            traits.step if causal or traits.independent else None,
+            "token" if causal else "sample",
+        )
+        # A batch that shrinks rounds differently, which would tell a token about later ones.
+        if traits.takes_any_batch and not causal:
+            problem = replace(problem, force_of_some=lambda z, rows: force.rehearse(z, x[rows]))
+        if is_autocasting(device) and start.dtype == torch.float32:
+            rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps
+            problem = replace(
+                problem, rough_force=lambda z: force.roughly(z, x), rough_tol=rough_tol
             )
 
-        run = Solver.solve if causal or self.force.traits.independent else solve_apart_or_together
+        def relax() -> Root:
+            solution, gain = find_root(self.solver, problem)
+            tol = self.solver.tolerance(start.dtype)
+            return Root(accept_harmless(solution, force, x, tol), gain)
 
-        def relax() -> Solution:
-            if not rough or self.solver.max_steps < _ROUGH_SHARE_OF_STEPS:
-                return run(self.solver, problem(self.force.rehearse))
-            problems = problem(self.force.roughly), problem(self.force.rehearse)
-            return _refine(run, self.solver, *problems, rough_tol)
-
-        rough_tol = torch.finfo(torch.get_autocast_dtype(device)).eps if rough else 0.0
-        solution = self.force.repeatedly(relax)
-        self._notify("forward", "equilibrium", "", solution.report, None)
-        return solution
+        root = force.repeatedly(relax)
+        self._notify("forward", "equilibrium", "", root.solution.report, None)
+        return root
 
     def attach(
         self,
-        solution: Solution,
+        root: Root,
         x: Tensor,
         start: Tensor,
         *,
@@ -78,7 +77,8 @@ class Relaxation:
         Given ``slope_at``, the gradient of the summed loss at a state, the adjoint is solved for at
         once. Backward uses that for any multiple of the loss, and solves again for anything else.
         """
-        lost = solution.report.status >= Status.DIVERGED
+        solution = root.solution
+        lost = is_lost(solution.report)
         state, start = solution.state, start.detach()
         recording = torch.is_grad_enabled()
         if lost.any():
@@ -96,18 +96,19 @@ class Relaxation:
                 # A start that was already solved must not be returned itself.
                 return solution.state.clone(), state.new_zeros(())
             if isinstance(self.gradient, Unroll):
-                point, leftover = Point(self.force, state, x.detach()), value.detach()
+                point = Point(self.force, state, x.detach())
                 output = solution.state + self._unrolled(self.gradient, x, start, state, lost)
             else:
-                backward = self._backward(lost, state.dtype)
-                point, leftover = backward.point(state, x.detach()), value.detach()
+                backward = self._backward(lost, root.gain, state.dtype)
+                point = backward.point(state, x.detach())
                 known: tuple[Tensor, ...] = ()
                 if slope_at is not None:
                     with torch.no_grad():
                         slope = zeroed(slope_at(state), lost)
                         known = (slope, backward.adjoint(point, Slope(slope, slope_at)))
-                    leftover = slope if point.latest_rest is None else point.latest_rest
                 output = AtFixedPoint.apply(value, solution.state, state, point.x, backward, *known)
+                if backward.is_twice_differentiable:
+                    output = second_order.refined(output, x, backward, value, state)
             if is_deferred:
                 last = self.force.perform(state + zeroed(output - output.detach(), lost), x)
                 if self.force.has_hooks() and slope_at is None:
@@ -116,18 +117,19 @@ class Relaxation:
                 del last
             # Linked to the graph even where no penalty is at work, so that it has a backward.
             total = value.flatten()[:0].sum()
-            found = Findings(point, x, start, leftover)
+            found = Findings(point, x, start)
             for penalty in penalties:
                 if penalty.weight:
                     total = total + penalty.weight * penalty(found).to(total.dtype)
         return output, total
 
-    def _backward(self, lost: Tensor, dtype: torch.dtype) -> Backward:
+    def _backward(self, lost: Tensor, gain: Array | float, dtype: torch.dtype) -> Backward:
         rule = self.gradient
         assert isinstance(rule, AdjointRule)
         rule.require_supported(dtype)
         notify = functools.partial(self._notify, "backward", rule.name, rule.advice)
-        return Backward(self.force, rule, rule.solver or self.solver, lost, notify)
+        is_twice = second_order.is_possible(rule, self.force)
+        return Backward(self.force, rule, rule.solver or self.solver, lost, notify, gain, is_twice)
 
     def _unrolled(
         self, rule: Unroll, x: Tensor, start: Tensor, root: Tensor, lost: Tensor
@@ -135,7 +137,7 @@ class Relaxation:
         """Zero, with the gradient of the unrolled state."""
         state, report = unroll(self.force, x, start, root, rule.euler(self.solver))
         self._notify("backward", "unrolled iteration", _UNROLL_ADVICE, report, lost)
-        return zeroed(state - state.detach(), lost | (report.status >= Status.DIVERGED))
+        return zeroed(state - state.detach(), lost | is_lost(report))
 
     def _notify(
         self, when: str, solve: str, advice: str, report: SolveReport, excused: Tensor | None
@@ -143,29 +145,3 @@ class Relaxation:
         self.record(when, report)
         if self.raises:
             require_converged(report, solve, advice, excused)
-
-
-def _refine(
-    run: Callable[[Solver, Problem], Solution],
-    solver: Solver,
-    rough: Problem,
-    problem: Problem,
-    rough_tol: float,
-) -> Solution:
-    """Share the solver's steps between the rough force and, from where that ends, the true one."""
-    rough_steps = solver.max_steps // _ROUGH_SHARE_OF_STEPS
-    tol = solver.tolerance(problem.start.dtype)
-    first = _limited(solver, rough_steps, tol and max(tol, rough_tol))
-    state, early = run(first, rough)
-    # Half precision may overflow where float32 does not.
-    start = torch.where(state.isfinite(), state, problem.start)
-    second = _limited(solver, solver.max_steps - rough_steps, tol)
-    state, late = run(second, dataclasses.replace(problem, start=start))
-    return Solution(state, dataclasses.replace(late, steps=early.steps + late.steps))
-
-
-def _limited(solver: Solver, max_steps: int, tol: float) -> Solver:
-    changes = {"max_steps": max_steps, "tol": tol}
-    if isinstance(solver, Euler):
-        changes["min_steps"] = -(-solver.min_steps * max_steps // solver.max_steps)
-    return dataclasses.replace(solver, **changes)  # type: ignore[type-var]

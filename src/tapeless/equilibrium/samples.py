@@ -42,3 +42,8 @@ def probe(like: Tensor, seed: int = 0) -> Tensor:
     """A fixed Gaussian direction, which leaves the user's random state alone."""
     generator = torch.Generator(like.device).manual_seed(seed)
     return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+
+def shared_probe(batch: Tensor) -> Tensor:
+    """The same for each sample, so that a sample's result does not depend on its place."""
+    return probe(batch[:1]).expand_as(batch).contiguous()

@@ -1,6 +1,7 @@
 """Finding the state at which a force vanishes."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from tapeless import dry_run
 from tapeless.backends import selection
 from tapeless.equilibrium.mixing import Mixer
 from tapeless.equilibrium.native import NativeMixer
-from tapeless.equilibrium.progress import Problem, Progress, choose
+from tapeless.equilibrium.problem import Groups, Problem, choose, column
+from tapeless.equilibrium.progress import Outcome, Progress, Start
 from tapeless.equilibrium.report import Solution
 from tapeless.ops.routing import is_traced
-from tapeless.options import at_least, positive, require_magnitude
+from tapeless.options import at_least, positive, require_choice, require_magnitude
 
 _DEFAULT_TOLERANCES = {
     torch.float64: 1e-10,
@@ -30,15 +32,29 @@ class Solver:
     tol: float | None
     max_steps: int
 
+    leaves_flow = False
+    """Whether its steps may land where following the force would not."""
+    follows_first = False
+    """Whether it distrusts such steps from the start, as a reference does."""
+
+    @property
+    def wants_stable(self) -> bool:
+        return True
+
     def solve(self, problem: Problem) -> Solution:
+        """For a problem with one root. ``search.find_root`` is for any other."""
+        groups = Groups(problem)
+        state = groups.flatten(problem.start)
+        force = groups.force(state) if problem.drive is None else groups.flatten(problem.drive)
+        start = Start.of(groups, state, force, self.step_limit())
         # Samples that are not finite are expected, and get a status.
         with np.errstate(all="ignore"):
-            return self._iterate(Progress(problem, self.tolerance(problem.start.dtype)))
+            return self.attempt(groups, start, self.tolerance(problem.start.dtype)).solution(groups)
 
-    def _iterate(self, progress: Progress) -> Solution:
+    def attempt(self, groups: Groups, start: Start, tol: float) -> Outcome:
         raise NotImplementedError
 
-    def _step_limit(self) -> int:
+    def step_limit(self) -> int:
         return min(self.max_steps, _DRY_STEPS) if dry_run.state.is_active else self.max_steps
 
     def tolerance(self, dtype: torch.dtype) -> float:
@@ -54,8 +70,8 @@ class Solver:
 class Euler(Solver):
     """Follow the flow: ``z += step * force(z)``. Slow, but it settles only on stable roots.
 
-    A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
-    1e-10 in float64. That is tested after ``min_steps``, and then every ``check_every`` steps.
+    ``tol`` is as for ``Anderson``. It is tested after ``min_steps``, and then every
+    ``check_every`` steps.
     """
 
     step: float = 0.1
@@ -74,15 +90,17 @@ class Euler(Solver):
                 f"min_steps ({self.min_steps}) must not exceed max_steps ({self.max_steps})."
             )
 
-    def _iterate(self, progress: Progress) -> Solution:
-        if self.min_steps:
-            progress.moving = ~progress.dead
-        left, count = self._step_limit(), self.min_steps or self.check_every
-        while left and progress.moving.any():
-            for _ in range(min(count, left)):
-                target = torch.add(progress.state, progress.force, alpha=self.step)
+    def attempt(self, groups: Groups, start: Start, tol: float) -> Outcome:
+        progress = Progress(groups, start, tol)
+        step = column(progress.in_units(self.step), progress.state)
+        if (owed := max(self.min_steps - int(start.steps.max(initial=0)), 0)) > 0:
+            progress.moving = ~progress.dead & (progress.steps < progress.step_limit)
+        while progress.moving.any():
+            left = int((progress.step_limit - progress.steps)[progress.moving].min())
+            for _ in range(min(owed or self.check_every, left)):
+                target = torch.addcmul(progress.state, progress.force, step)
                 progress.advance(choose(progress.moving, target, progress.state))
-            left, count = max(left - count, 0), self.check_every
+            owed = 0
             progress.judge()
             if (exploded := progress.has_exploded()).any():
                 progress.abandon(exploded)
@@ -93,30 +111,43 @@ class Euler(Solver):
 class Anderson(Solver):
     """Extrapolate from the last ``history`` steps of ``z += step * force(z)``, for each sample.
 
-    A sample stops once its residual is at most ``tol``, which by default is 1e-4 in float32 and
-    1e-10 in float64. ``step`` is by default 1, or what a model knows to suit its force. A sample
-    that stalls or is thrown back takes plain steps for a while, shorter ones if need be.
-    The solver holds about ``2 * history + 7`` copies of the state, however many steps it takes.
+    It returns the stable root that following the force reaches. ``root="any"`` takes the first
+    that it finds, which may be unstable, and saves the steps that would tell.
+
+    A sample stops once its estimated distance to the root is at most ``tol``: for each feature, or
+    as a share of the state if that is smaller. The default is 1e-4 in float32 and 1e-10 in float64.
+    ``step`` is by default measured, or what a model knows to suit its force. The solver holds about
+    ``2 * history + 12`` copies of the state, however many steps it takes.
     """
 
     tol: float | None = None
     max_steps: int = 1000
     step: float | None = None
     history: int = 5
+    root: Literal["stable", "any"] = "stable"
+
+    leaves_flow = True
 
     def __post_init__(self) -> None:
         self._require_limits()
         positive("history", self.history)
+        require_choice("root", self.root, ("stable", "any"))
         if self.step is not None:
             require_magnitude("step", self.step)
 
-    def _iterate(self, progress: Progress) -> Solution:
+    @property
+    def wants_stable(self) -> bool:
+        return self.root == "stable"
+
+    def attempt(self, groups: Groups, start: Start, tol: float) -> Outcome:
+        progress = Progress(groups, start, tol)
+        if not progress.moving.any():
+            return progress.finish(rewind=True)
         is_native = selection.select(progress.state.device) == "native"
         kind = NativeMixer if is_native and not is_traced(progress.state, progress.force) else Mixer
-        mixer = kind(progress, self.step or progress.problem.step, self.history)
-        for _ in range(self._step_limit()):
-            if not progress.moving.any():
-                break
+        step = progress.step if self.step is None else progress.in_units(self.step)
+        mixer = kind(progress, step, self.history)
+        while progress.moving.any():
             progress.advance(mixer.propose())
             mixer.judge()
         del mixer  # Its history need not be held during the last call of the force.

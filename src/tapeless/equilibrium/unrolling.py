@@ -34,4 +34,5 @@ def unroll(force: Force, x: Tensor, start: Tensor, root: Tensor, euler: Euler) -
     status = torch.where(residual <= tol, Status.CONVERGED, Status.MAX_STEPS)
     status.masked_fill_(~residual.isfinite(), Status.DIVERGED)
     residual = residual.to(torch.promote_types(start.dtype.to_real(), torch.float32))
-    return Solution(state, SolveReport(residual, torch.full_like(status, steps), status))
+    report = SolveReport(residual, torch.full_like(status, steps), status, residual.clone())
+    return Solution(state, report)

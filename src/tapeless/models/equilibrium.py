@@ -92,11 +92,12 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         force = self._force(x)
         relaxation = self._relaxation(force)
         trains = self.training and torch.is_grad_enabled() and targets is not None
-        solution = relaxation.solve(x, x, causal=not trains)
-        z, penalty = relaxation.attach(solution, x, x, slope_at=slope_at, penalties=self.penalties)
+        root = relaxation.solve(x, x, causal=not trains)
+        z, penalty = relaxation.attach(root, x, x, slope_at=slope_at, penalties=self.penalties)
         # In half precision, backward could not tell that it has the gradient already solved for.
         with force.precisely(grad_enabled=torch.is_grad_enabled()):
-            logits, loss = self._score(z, targets, solution.report.status == Status.NON_FINITE)
+            broken = root.solution.report.status == Status.NON_FINITE
+            logits, loss = self._score(z, targets, broken)
         return ModelOutput(logits, loss, penalty.to(language.loss_dtype(logits)))
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A layer whose output is the state at which a force vanishes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,11 +12,13 @@ from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SolveReport
 from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
+from tapeless.equilibrium.layout import Layout
+from tapeless.equilibrium.penalties import Penalty, require_penalties
 from tapeless.equilibrium.relaxation import Relaxation
 from tapeless.equilibrium.rules import GradientRule, require_rule
 from tapeless.equilibrium.solvers import Solver, require_solver
 from tapeless.errors import TapelessError
-from tapeless.ops.arguments import COMPUTE_TYPES, is_autocasting, require_dense
+from tapeless.ops.arguments import is_autocasting, require_dense
 from tapeless.ops.routing import is_transformed
 from tapeless.ops.stream import has_kernels
 from tapeless.options import require_choice
@@ -69,21 +71,27 @@ class Equilibrium(Relaxing):
 
     ``force`` is a module or any function; for a fixed point of ``f``, it is ``f(z, x) - z``.
     Gradients reach ``x`` and whatever the force uses. The first dimension of ``z`` counts samples,
-    each of which converges on its own; a vector or a scalar is one sample.
+    each of which converges on its own; a vector or a scalar is one sample. ``z`` and ``x`` may be
+    tuples or dicts of tensors. The root is the stable one that ``dz/dt = force(z, x)`` leads to.
 
-    ``forward_report`` and ``backward_report`` hold the residual, steps and status of each sample in
-    the latest solves. A solve that fails raises ``ConvergenceError``, unless ``on_failure`` is
-    ``"status"``. ``solver``, ``gradient`` and ``on_failure`` may be changed between calls.
+    ``penalties`` keep the force contractive while it trains: add ``penalty``, their sum in the
+    latest call, to the loss. ``forward_report`` and ``backward_report`` say what became of each
+    sample in the latest solves. A solve that fails raises ``ConvergenceError``, unless
+    ``on_failure`` is ``"status"``. The options may be changed between calls.
 
     ``device`` and ``dtype``, if given, move the force as ``to`` does.
     """
 
+    penalties: Sequence[Penalty] = ()
+    _penalty: Tensor | None = None
+
     def __init__(
         self,
-        force: Callable[..., Tensor],
+        force: Callable[..., Any],
         *,
         solver: Solver = Anderson(),
         gradient: GradientRule = Implicit(),
+        penalties: Sequence[Penalty] = (),
         on_failure: OnFailure = "raise",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -91,28 +99,48 @@ class Equilibrium(Relaxing):
         super().__init__(solver, gradient, on_failure)
         if not callable(force):
             raise TypeError(f"force must be a module or a function of (z, x), but got {force!r}.")
+        require_penalties(penalties)
         self.force = force
+        self.penalties = penalties
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
+    @property
+    def penalty(self) -> Tensor:
+        """A scalar. It is zero without ``penalties``, and after a call without gradients."""
+        return torch.zeros(()) if self._penalty is None else self._penalty
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A penalty belongs to one call's graph, which cannot be copied."""
+        state: dict[str, Any] = super().__getstate__()
+        return {name: value for name, value in state.items() if name != "_penalty"}
+
     @never_compiled
-    def forward(self, x: Tensor, start: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def forward(self, x: Any, start: Any = None, **kwargs: Any) -> Any:
         """Solve from ``start``, or from zeros shaped like ``x``. The force also gets ``kwargs``."""
-        require_dense("input", x)
-        self._refuse_tracing(x)
-        start = _valid_start(torch.zeros_like(x) if start is None else start)
+        require_penalties(self.penalties)
+        inputs = trees.tensors_in(x) if isinstance(x, tuple | list | dict) else ()
+        for each in inputs or [x]:
+            require_dense("input", each)
+            self._refuse_tracing(each)
+        if start is None:
+            start = trees.map_tensors(x, torch.zeros_like)
         if isinstance(self.force, nn.Module):
             refuse_collectives(self.force)
         modules = _modules_of(self.force)
-        if is_autocasting(x.device.type) and not _has_half_weights(modules):
+        if is_autocasting((inputs or [x])[0].device.type) and not _has_half_weights(modules):
             x, start, kwargs = trees.map_tensors((x, start, kwargs), _widened)
-        function = self.force
-        shape = start.shape
-        if len(shape) < 2:
-            function, start = functools.partial(_as_batch, function, shape), start.reshape(1, -1)
-        relaxation = self._relaxation(Force(function, modules, start.device, Traits(), kwargs))
-        state, _ = relaxation.attach(relaxation.solve(x, start), x, start)
-        return state if len(shape) > 1 else state.view(shape)
+        layout = Layout(start)
+        function, x, parts = layout.adapted(self.force, x)
+        start = layout.pack(start)
+        self._penalty = None
+        force = Force(function, modules, start.device, Traits(), kwargs | parts)
+        relaxation = self._relaxation(force)
+        root = relaxation.solve(x, start)
+        state, penalty = relaxation.attach(root, x, start, penalties=self.penalties)
+        if self.penalties:
+            self._penalty = penalty
+        return layout.unpack(state)
 
 
 def _modules_of(force: Any) -> list[nn.Module]:
@@ -124,26 +152,9 @@ def _modules_of(force: Any) -> list[nn.Module]:
     return inner + [each for each in held if isinstance(each, nn.Module)]
 
 
-def _valid_start(start: Tensor) -> Tensor:
-    require_dense("start", start)
-    if start.dtype not in (*COMPUTE_TYPES, torch.complex64, torch.complex128):
-        raise TypeError(
-            f"The state must be floating-point, but would be {start.dtype}. Convert x, or pass a "
-            "start."
-        )
-    return start
-
-
 def _has_half_weights(modules: list[nn.Module]) -> bool:
     return any(weight.dtype in _HALF_TYPES for each in modules for weight in each.parameters())
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
-
-
-def _as_batch(
-    force: Callable[..., Any], shape: torch.Size, z: Tensor, x: Tensor, /, **kwargs: Any
-) -> Any:
-    value = force(z.view(shape), x, **kwargs)
-    return value.reshape(z.shape) if isinstance(value, Tensor) and value.shape == shape else value

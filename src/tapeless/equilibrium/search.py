@@ -1,0 +1,232 @@
+"""Finding the stable root that a force leads to.
+
+Extrapolation is quick, but is drawn to any root. It is trusted as long as every step finds the
+force contracting. A group for which one does not goes back to its start and follows the flow,
+for twice as long in each round, until extrapolation from there can be trusted.
+"""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapeless import dry_run
+from tapeless.equilibrium import stability, stiffness
+from tapeless.equilibrium.coupling import Coupled
+from tapeless.equilibrium.flow import CALLS_PER_STEP, Flow
+from tapeless.equilibrium.problem import Array, Groups, Problem, wide_lengths
+from tapeless.equilibrium.progress import Outcome, Start
+from tapeless.equilibrium.report import Solution, Status
+from tapeless.equilibrium.solvers import Solver
+
+_ROUGH_SHARE_OF_STEPS = 4
+# Of the first round.
+_FLOW_STEPS, _STEPS_IN_DOUBT = 8, 30
+# A flow this near an unstable root after so many rounds is not about to leave it.
+_BALANCED_DISTANCE, _BALANCED_ROUNDS = 1e-3, 2
+# The force is linear between two states if a quarter of the way has a quarter of it, this nearly.
+_LARGEST_BEND = 0.2
+# The share of the first force that is left near a root.
+_NEAR = 0.1
+# A root that has moved further than this share of its scale is examined again.
+_SAME_ROOT = 0.01
+
+
+class Root(NamedTuple):
+    solution: Solution
+    gain: Array | float = 0.0
+    """For each sample, as far as it is known."""
+
+
+def find_root(solver: Solver, problem: Problem) -> Root:
+    """A force whose ``step`` is not given is probed, and so are its roots.
+
+    Any other is known to be well behaved, and only a root that was reached in doubt is examined.
+    """
+    # Samples that are not finite are expected, and get a status.
+    with np.errstate(all="ignore"):
+        try:
+            return _Search(solver, problem).run()
+        except Coupled:
+            pass
+        return _Search(solver, dataclasses.replace(problem, grouping="batch")).run()
+
+
+class _Search:
+    def __init__(self, solver: Solver, problem: Problem) -> None:
+        self._solver, self._problem = solver, problem
+        self._groups = groups = Groups(problem)
+        self._tol = solver.tolerance(problem.start.dtype)
+        can_probe = bool(groups.count and groups.features) and not dry_run.state.is_active
+        self._is_unknown = problem.step is None and can_probe
+        self._may_couple = self._is_unknown and problem.grouping == "sample" and groups.count > 1
+        self._steers = solver.leaves_flow and solver.wants_stable and self._tol > 0 and can_probe
+        self._limit = groups.filled(solver.step_limit())
+        self._gain, self._first_size = groups.filled(0.0), groups.filled(0.0)
+        # The status of the last unstable root that each group has met.
+        self._obstacle = groups.filled(Status.MAX_STEPS)
+        self._is_centre = groups.filled(False)
+
+    def run(self) -> Root:
+        groups = self._groups
+        state = groups.flatten(self._problem.start)
+        force = groups.force(state)
+        step, everyone = self._plain_step(state, force, self._may_couple), groups.filled(True)
+        in_doubt = groups.filled(0) if self._steers else self._limit
+        least, self._first_size = wide_lengths(state), wide_lengths(force)
+        zeros = groups.filled(0)
+        start = Start(state, force, step, self._gain, everyone, zeros, self._limit, in_doubt, least)
+        if self._steers and self._solver.follows_first:
+            start = dataclasses.replace(start, step_limit=zeros)
+        outcome, astray = self._settle(start, self._first_attempt(start))
+        if self._steers and self._solver.follows_first:
+            astray = outcome.status != Status.NON_FINITE
+        if self._steers and astray.any():
+            outcome = self._follow(start, outcome, astray)
+        if self._may_couple and (outcome.status != Status.CONVERGED).any():
+            # At the start, zeros may have hidden it.
+            self._plain_step(outcome.state, outcome.force, True)
+        return Root(outcome.solution(groups), groups.by_sample(self._gain))
+
+    def _plain_step(self, state: Tensor, force: Tensor, tests_coupling: bool = False) -> Array:
+        if self._is_unknown:
+            return stiffness.plain_step(self._groups, state, force, tests_coupling=tests_coupling)
+        return self._groups.filled(1.0 if self._problem.step is None else self._problem.step)
+
+    def _first_attempt(self, start: Start) -> Outcome:
+        """Under autocast it starts in half precision, and goes as far as that can."""
+        problem, groups = self._problem, self._groups
+        if problem.rough_force is None or self._solver.max_steps < _ROUGH_SHARE_OF_STEPS:
+            return self._solver.attempt(groups, start, self._tol)
+        rough = Groups(dataclasses.replace(problem, force=problem.rough_force, force_of_some=None))
+        limit = np.minimum(start.step_limit, self._solver.max_steps // _ROUGH_SHARE_OF_STEPS)
+        tol = self._tol and max(self._tol, problem.rough_tol)
+        early = self._solver.attempt(rough, dataclasses.replace(start, step_limit=limit), tol)
+        # Half precision may overflow where float32 does not.
+        state = torch.where(early.state.isfinite(), early.state, start.state)
+        active = ~(early.doubted & self._steers)
+        start = dataclasses.replace(
+            start, state=state, force=groups.force(state), steps=early.steps, active=active
+        )
+        late = self._solver.attempt(groups, start, self._tol)
+        return dataclasses.replace(late, doubted=late.doubted | early.doubted)
+
+    def _settle(self, start: Start, outcome: Outcome) -> tuple[Outcome, Array]:
+        """Examines the roots that were found. Also returns the groups that have gone astray."""
+        found = start.active & _has_arrived(outcome)
+        trusted = ~outcome.doubted | (not self._steers)
+        if not (self._is_unknown and self._tol):
+            if not (found := start.active & ~trusted & self._is_near(outcome)).any():
+                return outcome, ~trusted
+            outcome = self._go_on(start, outcome, found, start.step, self._gain)
+            found &= _has_arrived(outcome)
+            trusted |= found
+        elif (doubted := found & ~trusted).any():
+            trusted |= doubted & self._is_linear(start, outcome)
+        if not self._solver.wants_stable:
+            found &= outcome.at_floor
+        while found.any():
+            modes = stability.examine(self._groups, outcome, found)
+            repels = found & modes.is_unstable & self._solver.wants_stable
+            kinds = np.where(modes.rotates, Status.ROTATING, Status.UNSTABLE)
+            self._note(repels, kinds, modes.is_undamped)
+            outcome = dataclasses.replace(outcome, status=np.where(repels, kinds, outcome.status))
+            trusted &= ~repels
+            self._gain = np.where(found & trusted, modes.gain, self._gain)
+            outcome, found = self._refine(start, outcome, found & trusted, modes)
+        return outcome, self._groups.so_far(np.logical_or, ~trusted)
+
+    def _is_near(self, outcome: Outcome) -> Array:
+        """A doubt that comes this late is about the root at hand, and not about the way there."""
+        left, first = (self._groups.so_far(np.hypot, x) for x in (outcome.size, self._first_size))
+        return self._groups.so_far(np.logical_and, (left <= _NEAR * first) | ~outcome.doubted)
+
+    def _go_on(
+        self, start: Start, outcome: Outcome, chosen: Array, step: Array, gain: Array
+    ) -> Outcome:
+        """Whatever doubts arise."""
+        limit, state, force = self._limit, outcome.state, outcome.force
+        again = Start(
+            state, force, step, gain, chosen, outcome.steps, limit, limit, start.least_scale
+        )
+        return outcome.updated(chosen, self._solver.attempt(self._groups, again, self._tol))
+
+    def _refine(
+        self, start: Start, outcome: Outcome, chosen: Array, modes: stability.Modes
+    ) -> tuple[Outcome, Array]:
+        """Go on where a weak mode hides a larger error. Also returns the roots that are new."""
+        gain = np.where(modes.has_flat, np.inf, modes.gain)
+        short = chosen & ~outcome.at_floor & (gain * outcome.size > self._tol * outcome.scale)
+        is_new = self._groups.filled(False)
+        if short.any():
+            refined = self._go_on(start, outcome, short, modes.step, gain)
+            moved = wide_lengths(refined.state - outcome.state) > _SAME_ROOT * refined.scale
+            outcome, is_new = refined, short & moved & _has_arrived(refined)
+        if (at_floor := chosen & outcome.at_floor).any():
+            outcome = outcome.judged(at_floor, modes.gain, self._tol)
+        return outcome, is_new
+
+    def _is_linear(self, start: Start, root: Outcome) -> Array:
+        """Between the start and the root. The flow then has nowhere else to go."""
+        near = self._groups.force(torch.lerp(root.state, start.state, 1 / 4))
+        bend = wide_lengths(near - torch.lerp(root.force, start.force, 1 / 4))
+        is_linear: Array = bend <= _LARGEST_BEND / 4 * wide_lengths(start.force) + root.size
+        return is_linear
+
+    def _note(self, repels: Array, kinds: Array, is_undamped: Array) -> None:
+        self._obstacle = np.where(repels, kinds, self._obstacle)
+        self._is_centre = np.where(repels, is_undamped, self._is_centre)
+
+    def _follow(self, first: Start, result: Outcome, pending: Array) -> Outcome:
+        groups, steps = self._groups, result.steps
+        flow = Flow(groups, first.state, first.force, first.step)
+        for turn in itertools.count():
+            left = (self._limit - steps) // CALLS_PER_STEP
+            # Tokens that have their root still move, since later ones feel their path.
+            active = groups.whole_samples(pending & (left > 0) & ~flow.has_escaped)
+            if not active.any():
+                break
+            counts = active * np.minimum(_FLOW_STEPS << turn, left)
+            steps = steps + CALLS_PER_STEP * flow.follow(counts)
+            in_doubt = steps + (_STEPS_IN_DOUBT << turn if self._is_unknown else 0)
+            step = self._plain_step(flow.state, flow.force)
+            start = dataclasses.replace(
+                first,
+                state=flow.state,
+                force=flow.force,
+                step=step,
+                active=active & ~flow.has_escaped,
+                steps=steps,
+                step_limit=self._limit,
+                limit_in_doubt=in_doubt,
+            )
+            outcome, astray = self._settle(start, self._solver.attempt(groups, start, self._tol))
+            steps, took_part = outcome.steps, pending & (counts > 0)
+            result = result.updated(took_part, outcome)
+            pending = pending & ~(took_part & ~astray & _has_arrived(outcome))
+            if turn + 1 >= _BALANCED_ROUNDS:
+                self._unbalance(flow, outcome, pending & (outcome.status == Status.UNSTABLE))
+        return self._given_up(result, pending, flow)
+
+    def _unbalance(self, flow: Flow, root: Outcome, chosen: Array) -> None:
+        groups = self._groups
+        scale = np.where(root.scale > 0, root.scale, groups.unit)
+        least = stiffness.shortest_shift(groups, wide_lengths(root.state))
+        distance = np.fmax(_BALANCED_DISTANCE * scale, least)
+        if (balanced := chosen & (wide_lengths(flow.state - root.state) < distance)).any():
+            flow.push(balanced, distance / groups.unit)
+
+    def _given_up(self, result: Outcome, pending: Array, flow: Flow) -> Outcome:
+        status = np.where(flow.has_escaped, Status.DIVERGED, Status.MAX_STEPS)
+        status = np.where(self._obstacle == Status.MAX_STEPS, status, self._obstacle)
+        cycles = flow.circles & ~flow.has_escaped & ~self._is_centre
+        status = np.where(cycles, Status.CYCLING, status)
+        return dataclasses.replace(result, status=np.where(pending, status, result.status))
+
+
+def _has_arrived(outcome: Outcome) -> Array:
+    arrived: Array = (outcome.status == Status.CONVERGED) | (outcome.status == Status.ROUNDED)
+    return arrived

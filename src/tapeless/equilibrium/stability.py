@@ -1,0 +1,207 @@
+"""Whether a root attracts, and how weakly, from the force's response to small shifts.
+
+A solve only explores the directions that its start happens to excite. A symmetry can hide an
+unstable mode from it, and a weak mode hides behind the strong ones. A random shift excites all.
+Differences of the force stand for its Jacobian, so this needs no autograd.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapeless.equilibrium.problem import (
+    Array,
+    Groups,
+    column,
+    indices,
+    lengths,
+    to_device,
+    to_host,
+    wide_lengths,
+)
+from tapeless.equilibrium.progress import Outcome
+from tapeless.equilibrium.stiffness import shortest_shift, step_for
+
+# Plain steps must shrink a shift to this share of what one mode holds of it. A mode that does not
+# decay then goes unseen only if the shift all but missed it.
+_PROOF = 0.05
+_LEAST_PLAIN_STEPS, _MOST_PLAIN_STEPS, _MOST_STEPS_OF_TOKENS = 4, 24, 100
+# As many vectors as Anderson's default history takes.
+_BASIS = 16
+_RESTARTS = 6
+_LARGEST_SHIFT = 0.03
+_COARSEST_RESOLUTION = 0.03
+_LARGEST_BLUR, _LONGER_SHIFT = 0.01, 16
+
+
+@dataclass(frozen=True)
+class Modes:
+    """For each group. The arrays say nothing of the groups that were not examined."""
+
+    is_unstable: Array
+    rotates: Array
+    """Whether the leading mode turns faster than it grows."""
+    is_undamped: Array
+    """Whether it neither grows nor decays while it turns."""
+    gain: Array
+    """Without the flat directions."""
+    has_flat: Array
+    """Whether the force stays the same along some direction, as far as the dtype can tell."""
+    step: Array
+    """The plain step that suits the root."""
+    shift: Array
+    """For each feature, the distance that was probed."""
+
+
+def examine(groups: Groups, root: Outcome, chosen: Array) -> Modes:
+    response = _Response(groups, root)
+    vector, unproven, count = _relaxed_shift(response, chosen)
+    flags = np.zeros((4, groups.count), bool)
+    # No mode that is slower than this could have gone in so few steps.
+    gain = response.step * np.maximum(1, count / -math.log(_PROOF))
+    if groups.tokens > 1:
+        # A token's response holds that of earlier ones, so it has no matrix of its own.
+        flags[0] = unproven
+    elif unproven.any():
+        values, singular = _leading_modes(response, vector, unproven)
+        resolution = min(2 * math.sqrt(groups.eps), _COARSEST_RESOLUTION)
+        values = np.where(abs(values) > resolution, values, -1)
+        lead = _rightmost(values)
+        flags[0, unproven] = lead.real > -resolution * abs(lead)
+        flags[1, unproven] = abs(lead.imag) > lead.real
+        flags[2, unproven] = abs(lead.real) <= resolution * abs(lead)
+        flags[3, unproven] = (singular <= resolution).any(1)
+        weakest = np.where(singular > resolution, singular, 1).min(1)
+        gain[unproven] = response.step[unproven] / weakest
+    is_unstable, rotates, is_undamped, has_flat = flags
+    return Modes(is_unstable, rotates, is_undamped, gain, has_flat, response.step, response.shift)
+
+
+class _Response:
+    """Products with the Jacobian times the plain step, whose eigenvalues are then about -1."""
+
+    def __init__(self, groups: Groups, root: Outcome) -> None:
+        self.groups, self._root = groups, root
+        size = wide_lengths(root.state) / groups.unit
+        # A root near zero may be a small difference of large terms, and as blurred as they are.
+        blur = root.gain * root.size * root.at_floor / math.sqrt(groups.eps)
+        reach = np.fmax(size, np.fmax(root.scale, np.nan_to_num(blur, posinf=0)) / groups.unit)
+        largest = max(_LARGEST_SHIFT, math.sqrt(groups.eps)) * np.where(reach > 0, reach, 1)
+        balanced = np.sqrt(groups.eps * np.fmax(size, 1))
+        self.shift: Array = np.fmax(np.fmin(balanced, largest), shortest_shift(groups, size))
+        self._balanced = balanced
+        self.step = groups.filled(1.0)
+
+    def first(self, chosen: Array) -> Tensor:
+        """A random shift of unit features, after one plain step. That step is measured here."""
+        root, direction = self._root, self.groups.direction
+        product = self._difference(direction, self.shift, chosen)
+        # A small state's force may be rounded as a large one's is, and is then far from linear.
+        is_short = chosen.copy()
+        while (is_short := is_short & (self.shift < self._balanced)).any():
+            longer = self._difference(direction, 3 * self.shift, is_short)
+            is_short &= wide_lengths(longer - 3 * product) > _LARGEST_BLUR * wide_lengths(longer)
+            if is_short.any():
+                longest = np.fmin(_LONGER_SHIFT * self.shift, self._balanced)
+                self.shift = np.where(is_short, longest, self.shift)
+                product = self._difference(direction, self.shift, chosen)
+        if (known := self.groups.problem.step) is None:
+            self.step = step_for(wide_lengths(product) / (self.shift * self.groups.unit))
+        else:
+            self.step *= known
+        stepped = torch.addcmul(direction, product, column(self.step / self.shift, product))
+        # Features on which no force ever acts, such as padding, are not part of the problem.
+        return stepped.masked_fill_((product == 0) & (root.force == 0), 0)
+
+    def __call__(self, vector: Tensor, length: Array, chosen: Array) -> Tensor:
+        # A vector that sits on a few features would shift those too far.
+        spread = np.sqrt(to_host(vector.abs().amax(1)) * length / self.groups.unit)
+        factor = np.where(chosen & (spread > 0), self.shift / spread, 0)
+        product = self._difference(vector, factor, chosen)
+        return product.mul_(column(np.where(factor > 0, self.step / factor, 0), product))
+
+    def _difference(self, vector: Tensor, factor: Array, chosen: Array) -> Tensor:
+        root = self._root
+        shifted = torch.addcmul(root.state, vector, column(factor, vector))
+        difference = self.groups.force_on(chosen, shifted, root.force) - root.force
+        # A root may lie on the edge of where the force is defined. It is held there.
+        is_defined = difference.isfinite()
+        if is_defined.all():
+            return difference
+        return torch.where(is_defined, difference, vector * column(-factor / self.step, vector))
+
+
+def _relaxed_shift(response: _Response, chosen: Array) -> tuple[Tensor, Array, Array]:
+    """What plain steps leave of a shift, the groups where that is too much, and their steps."""
+    vector, earlier = response.first(chosen), response.groups.filled(response.groups.unit)
+    unproven, count = chosen.copy(), response.groups.filled(1)
+    hopeful = unproven.copy()
+    is_by_token = response.groups.tokens > 1
+    most = _MOST_STEPS_OF_TOKENS if is_by_token else _MOST_PLAIN_STEPS
+    for taken in range(1, most + 1):
+        length = lengths(vector)
+        unproven &= ~(length <= _PROOF)
+        forecast = length * (length / earlier) ** (most - taken)
+        hopeful &= unproven & ((forecast <= _PROOF) | (taken < _LEAST_PLAIN_STEPS) | is_by_token)
+        if not hopeful.any():
+            break
+        vector, earlier = (
+            response(vector, length, hopeful).add_(vector),
+            np.where(hopeful, length, 1),
+        )
+        count += hopeful
+    return vector, unproven, count
+
+
+def _leading_modes(response: _Response, vector: Tensor, chosen: Array) -> tuple[Array, Array]:
+    """Estimates of the outer eigenvalues and of singular values, for the chosen groups alone."""
+    size = min(_BASIS, response.groups.features)
+    values = np.zeros((response.groups.count, size), complex)
+    singular = np.full((response.groups.count, size), np.inf)
+    undecided = chosen.copy()
+    for _ in range(_RESTARTS):
+        basis, matrix = _arnoldi(response, vector, undecided, size)
+        found, vectors = np.linalg.eig(matrix[:, :size])
+        values[undecided] = found
+        singular[undecided] = np.fmin(singular[undecided], np.linalg.svd(matrix, compute_uv=False))
+        lead = np.take_along_axis(vectors, found.real.argmax(1)[:, None, None], 2)[..., 0]
+        weights = to_device((lead.real + lead.imag)[:, None], basis)
+        vector = vector.index_copy(0, indices(undecided, vector), (weights @ basis).squeeze(1))
+        del basis
+        # An estimate may be as far from an eigenvalue as its vector is from being one.
+        uncertainty = matrix[:, size, size - 1] * abs(lead[:, -1])
+        rate = _rightmost(found).real
+        undecided[undecided] = uncertainty > np.where(rate > 0, 0.1, 0.5) * abs(rate)
+        if size == response.groups.features or not undecided.any():
+            break
+    return values[chosen], singular[chosen]
+
+
+def _arnoldi(response: _Response, start: Tensor, chosen: Array, size: int) -> tuple[Tensor, Array]:
+    """An orthonormal basis of what products make of ``start``, and the Jacobian in that basis."""
+    rows, ones = indices(chosen, start), response.groups.filled(1.0)
+    basis = start.new_zeros(len(rows), size, start.shape[1])
+    matrix = np.zeros((len(rows), size + 1, size))
+    vector = start.index_select(0, rows)
+    length = wide_lengths(vector)
+    for index in range(size):
+        basis[:, index] = vector * column(np.where(length > 0, 1 / length, 0), vector)
+        whole = torch.zeros_like(start).index_copy_(0, rows, basis[:, index])
+        vector = response(whole, ones, chosen).index_select(0, rows)
+        known, noise = basis[:, : index + 1], 100 * torch.finfo(start.dtype).eps * lengths(vector)
+        for _ in range(2):  # Once leaves too much where most of the product cancels.
+            overlaps = vector[:, None] @ known.mT
+            vector = vector - (overlaps @ known).squeeze(1)
+            matrix[:, : index + 1, index] += to_host(overlaps)[:, 0]
+        # Where the basis is complete already, the rest is filled with harmless modes.
+        matrix[length == 0, index, index] = -1
+        length = lengths(vector)
+        matrix[:, index + 1, index] = length = np.where(length > noise, length, 0)
+    return basis, np.nan_to_num(matrix, posinf=0, neginf=0)
+
+
+def _rightmost(values: Array) -> Array:
+    return np.take_along_axis(values, values.real.argmax(1)[:, None], 1)[:, 0]
