@@ -26,7 +26,7 @@ def toy_sizes(monkeypatch, threads):
     monkeypatch.setattr(knobs, "BATCHES", (1, 3))
     monkeypatch.setattr(rules, "ITERATIONS", (5, 50))
     monkeypatch.setattr(rules, "TURN_SECONDS", 0)
-    monkeypatch.setattr(solvers, "RESIDUALS", (1e-4,))
+    monkeypatch.setattr(solvers, "ERRORS", (1e-4,))
 
 
 def bench(tmp_path, *options):
@@ -50,7 +50,7 @@ def test_every_row_is_measured(tmp_path):
     assert {row["contender"] for row in section("rules")} >= {"Propagation", *peer.names()}
     three = section("batches")[1]
     assert three["metrics"]["seconds_per_sample"] == three["seconds"]["median"] / 3
-    assert all(row["metrics"]["residual"] < 1.1e-4 for row in section("solvers"))
+    assert all(row["metrics"]["root_error"] < 1e-4 for row in section("solvers"))
     errors = {row["contender"]: row["metrics"]["gradient_error"] for row in section("accuracy")[:6]}
     assert errors["Implicit"] < 1e-8 < errors["one-sided"] < errors["uncorrected"]
     peaks = [(row["contender"], row["metrics"]["peak_bytes"]) for row in section("memory")]
@@ -78,7 +78,7 @@ def test_a_failure_in_a_timed_round_spoils_only_its_own_row():
 def test_it_runs_without_torchdeq(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torchdeq", None)
     status, rows = bench(tmp_path, "--only", "solvers")
-    assert (status, len(rows)) == (0, 4)
+    assert (status, len(rows)) == (0, 8)
     assert "pip install --no-deps torchdeq" in capsys.readouterr().out
 
 

@@ -46,6 +46,7 @@ def test_both_rules_learn_alike(capsys):
         ("equilibrium", ["--gradient", "propagation", "--precision", "bfloat16"]),
         ("equilibrium", ["--precision", "float16"]),
         ("ordinary", []),
+        ("reversible", ["--optimizer", "muon"]),
     ],
 )
 def test_an_extended_run_equals_one_planned_that_long(model, options):
@@ -94,6 +95,24 @@ def test_a_stored_run_still_resumes(model):
     assert main(["train", "text.txt", "--out", "run", "--resume"]) == 0
     assert report_of("run")["validation_loss"] == pytest.approx(stored["validation_loss"], rel=1e-4)
     assert report_of("run").keys() >= stored.keys()
+    assert main(["train", "text.txt", "--out", "run", "--resume", "--steps", "5"]) == 0
+    found = report_of("run")["settings"]
+    assert (found["optimizer"], found["mode_limit"]) == ("adamw", 0.6)
+    assert not any(name.endswith("momentum") for name in tensors_of("run"))
+
+
+def test_muon_moves_the_inner_matrices_along_their_gradients_polar_factor():
+    train("start", steps=0)
+    train("run", steps=1)
+    before, after = tensors_of("start"), tensors_of("run")
+    names = [name[10:-9] for name in after if name.endswith(".momentum")]
+    assert len(names) == 4
+    for name in names:
+        rate = 1 / 64 / 50
+        move = (1 - 0.1 * rate) * before[f"latest.{name}"] - after[f"latest.{name}"]
+        left, values, right = torch.linalg.svd(after[f"optimizer.{name}.momentum"], False)
+        found = (left.T @ move @ right.T).diagonal() / (0.2 * rate * max(move.shape) ** 0.5)
+        assert (found[values > 0.01 * values.norm()] - 1).abs().max() < 0.35
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ METRICS = {
     "resident_bytes": Metric("resident", "MiB", 2**20),
     "process_growth_bytes": Metric("process", "MiB", 2**20),
     "evaluations": Metric("force calls", "", 1, ".0f"),
-    "residual": Metric("residual", "", 1),
+    "root_error": Metric("error", "", 1),
     "cosine": Metric("cosine", "", 1, ".6f"),
     "gradient_error": Metric("gradient error", "", 1),
     "round_trip_error": Metric("round trip", "", 1),

@@ -23,6 +23,8 @@ from tapeless.training.trainer import Trainer
 FORMAT_VERSION = 1
 
 _METADATA_KEY = "tapeless"
+# What a run was trained with if its checkpoint does not say, where that is not the default.
+_UNRECORDED_SETTINGS = {"mode_limit": 0.6}
 # Version 0.1 read these without --encoding, so its checkpoints do not name them.
 _UNRECORDED_ENCODINGS = ("utf-16-le", "utf-16-be", "utf-32")
 
@@ -136,7 +138,8 @@ def load(path: Path) -> Checkpoint:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
             raise _unreadable(path, "it is damaged, as its contents do not match its checksum")
-        settings, source = Settings(**header["settings"]), TextSource(**header["source"])
+        settings = Settings(**_UNRECORDED_SETTINGS | header["settings"])
+        source = TextSource(**header["source"])
         return Checkpoint(path, settings, source, header["text_sha256"], header["scaler"], tensors)
     except safetensors.SafetensorError:
         raise _unreadable(path, "it is not a whole safetensors file") from None

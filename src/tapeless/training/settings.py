@@ -15,7 +15,7 @@ STRATEGIES = {"invert": Invert(), "store": Store()}
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MODELS = ("reversible", "equilibrium", "ordinary")
 
-ADJOINT_SOLVER = Anderson(tol=1e-2, max_steps=100)
+ADJOINT_SOLVER = Anderson(tol=5e-2, max_steps=100)
 GRADIENTS = {
     "implicit": Implicit(ADJOINT_SOLVER),
     "propagation": Propagation(solver=ADJOINT_SOLVER),
@@ -60,7 +60,7 @@ class Settings:
         "implicit", "an equilibrium model's rule", choices=GRADIENTS, only=("equilibrium",)
     )
     mode_limit: float = _option(
-        0.6,
+        0.8,
         "of the slowest-mode penalty; a higher one learns more, in slower and riskier solves",
         minimum=0,
         only=("equilibrium",),
