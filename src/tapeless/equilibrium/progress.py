@@ -83,6 +83,9 @@ class Outcome:
     status: Array
     doubted: Array
     """Whether a step met a force that was no contraction, so that it may have left the flow."""
+    trusted_state: Tensor
+    trusted_force: Tensor
+    """Of a doubted group, what it had before that step."""
     at_floor: Array
 
     def updated(self, groups: Array, other: "Outcome") -> "Outcome":
@@ -142,6 +145,8 @@ class Progress:
         self.best_state, self.best_size = self.state, groups.filled(math.inf)
         self.last: tuple[Tensor, Tensor] | None = None
         """The state and the force of the last verdict, once the state has moved on."""
+        self._before = self._trusted = (self.state, self.force)
+        self._noted = groups.filled(False)
         self._taken = 0
         self.judge()
 
@@ -151,7 +156,8 @@ class Progress:
 
     def advance(self, proposal: Tensor) -> None:
         """``proposal`` must leave the groups that are not moving where they are."""
-        self.last = self.last or (self.state, self.force)
+        self._note_doubts()
+        self.last = self._before = self.last or (self.state, self.force)
         self.state = proposal
         self.steps += self.moving
         self._taken += 1
@@ -195,6 +201,7 @@ class Progress:
         """``rewind`` gives each unconverged group its state of least force, not its last."""
         if dry_run.state.is_active:
             self.met[:] = True
+        self._note_doubts()
         worse = ~self.met & ~self.at_best & self._start.active & rewind
         if (rewound := (self.dead | worse) & ~self._non_finite).any():
             at_floor = self.at_floor
@@ -224,6 +231,7 @@ class Progress:
             self.steps,
             status,
             self.doubted,
+            *self._trusted,
             self.at_floor & (status == Status.MAX_STEPS),
         )
         if outcome.at_floor.any():
@@ -239,6 +247,13 @@ class Progress:
         self.gain = np.where(tells, np.fmax(self.gain, np.sqrt(moved / turned)), self.gain)
         contracts = (along < 0) & (self.step**2 * turned < OVERSHOOT**2 * moved)
         self.doubted = self.groups.so_far(np.logical_or, self.doubted | (tells & ~contracts))
+
+    def _note_doubts(self) -> None:
+        if (new := self.doubted & ~self._noted).any():
+            state, force = self._before
+            state = choose(new, state * column(self._units, state), self._trusted[0])
+            force = choose(new, force * column(self._force_units, force), self._trusted[1])
+            self._trusted, self._noted = (state, force), self.doubted.copy()
 
     def _evaluate(self, wanted: Array) -> None:
         force = self.groups.force_on(wanted, self._own_state(), self._own_force())

@@ -5,8 +5,8 @@ force contracting. A group for which one does not goes back to its start and fol
 for twice as long in each round, until extrapolation from there can be trusted.
 """
 
-import dataclasses
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tapeless import dry_run
 from tapeless.equilibrium import stability, stiffness
 from tapeless.equilibrium.coupling import Coupled
 from tapeless.equilibrium.flow import CALLS_PER_STEP, Flow
-from tapeless.equilibrium.problem import Array, Groups, Problem, wide_lengths
+from tapeless.equilibrium.problem import Array, Groups, Problem, choose, wide_lengths
 from tapeless.equilibrium.progress import Outcome, Start
 from tapeless.equilibrium.report import Solution, Status
 from tapeless.equilibrium.solvers import Solver
@@ -52,7 +52,7 @@ def find_root(solver: Solver, problem: Problem) -> Root:
             return _Search(solver, problem).run()
         except Coupled:
             pass
-        return _Search(solver, dataclasses.replace(problem, grouping="batch")).run()
+        return _Search(solver, replace(problem, grouping="batch")).run()
 
 
 class _Search:
@@ -65,84 +65,104 @@ class _Search:
         self._may_couple = self._is_unknown and problem.grouping == "sample" and groups.count > 1
         self._steers = solver.leaves_flow and solver.wants_stable and self._tol > 0 and can_probe
         self._limit = groups.filled(solver.step_limit())
-        self._gain, self._first_size = groups.filled(0.0), groups.filled(0.0)
+        self._gain = groups.filled(0.0)
         # The status of the last unstable root that each group has met.
         self._obstacle = groups.filled(Status.MAX_STEPS)
         self._is_centre = groups.filled(False)
+        state = groups.flatten(problem.start)
+        self._first = Start.of(groups, state, groups.force(state), solver.step_limit())
+        self._first_size = wide_lengths(self._first.force)
 
     def run(self) -> Root:
-        groups = self._groups
-        state = groups.flatten(self._problem.start)
-        force = groups.force(state)
-        step, everyone = self._plain_step(state, force, self._may_couple), groups.filled(True)
-        in_doubt = groups.filled(0) if self._steers else self._limit
-        least, self._first_size = wide_lengths(state), wide_lengths(force)
-        zeros = groups.filled(0)
-        start = Start(state, force, step, self._gain, everyone, zeros, self._limit, in_doubt, least)
+        groups, start = self._groups, self._first
+        step = self._plain_step(start.state, start.force)
+        start = replace(start, step=step, least_scale=wide_lengths(start.state))
+        if self._steers:
+            start = replace(start, limit_in_doubt=groups.filled(0))
         if self._steers and self._solver.follows_first:
-            start = dataclasses.replace(start, step_limit=zeros)
-        outcome, astray = self._settle(start, self._first_attempt(start))
-        if self._steers and self._solver.follows_first:
+            outcome = self._first_attempt(replace(start, step_limit=groups.filled(0)))
             astray = outcome.status != Status.NON_FINITE
+        else:
+            outcome, astray = self._settle(start, self._first_attempt(start))
         if self._steers and astray.any():
             outcome = self._follow(start, outcome, astray)
-        if self._may_couple and (outcome.status != Status.CONVERGED).any():
-            # At the start, zeros may have hidden it.
-            self._plain_step(outcome.state, outcome.force, True)
+        if (outcome.status != Status.CONVERGED).any():
+            self._test_coupling(outcome)
         return Root(outcome.solution(groups), groups.by_sample(self._gain))
 
-    def _plain_step(self, state: Tensor, force: Tensor, tests_coupling: bool = False) -> Array:
-        if self._is_unknown:
-            return stiffness.plain_step(self._groups, state, force, tests_coupling=tests_coupling)
-        return self._groups.filled(1.0 if self._problem.step is None else self._problem.step)
+    def _plain_step(self, state: Tensor, force: Tensor) -> Array:
+        if not self._is_unknown:
+            return self._first.step
+        return stiffness.plain_step(self._groups, state, force, tests_coupling=False)
+
+    def _test_coupling(self, outcome: Outcome) -> None:
+        """Before a sample's response is taken for its own. At the start, zeros may hide it."""
+        if self._may_couple:
+            stiffness.plain_step(self._groups, outcome.state, outcome.force, tests_coupling=True)
 
     def _first_attempt(self, start: Start) -> Outcome:
         """Under autocast it starts in half precision, and goes as far as that can."""
         problem, groups = self._problem, self._groups
         if problem.rough_force is None or self._solver.max_steps < _ROUGH_SHARE_OF_STEPS:
             return self._solver.attempt(groups, start, self._tol)
-        rough = Groups(dataclasses.replace(problem, force=problem.rough_force, force_of_some=None))
+        rough = Groups(replace(problem, force=problem.rough_force, force_of_some=None))
         limit = np.minimum(start.step_limit, self._solver.max_steps // _ROUGH_SHARE_OF_STEPS)
         tol = self._tol and max(self._tol, problem.rough_tol)
-        early = self._solver.attempt(rough, dataclasses.replace(start, step_limit=limit), tol)
+        early = self._solver.attempt(rough, replace(start, step_limit=limit), tol)
         # Half precision may overflow where float32 does not.
         state = torch.where(early.state.isfinite(), early.state, start.state)
         active = ~(early.doubted & self._steers)
-        start = dataclasses.replace(
-            start, state=state, force=groups.force(state), steps=early.steps, active=active
-        )
+        start = replace(start, state=state, force=groups.force(state))
+        start = replace(start, steps=early.steps, active=active)
         late = self._solver.attempt(groups, start, self._tol)
-        return dataclasses.replace(late, doubted=late.doubted | early.doubted)
+        state = choose(active, late.trusted_state, early.trusted_state)
+        force = choose(active, late.trusted_force, early.trusted_force)
+        doubted = late.doubted | early.doubted
+        return replace(late, doubted=doubted, trusted_state=state, trusted_force=force)
 
     def _settle(self, start: Start, outcome: Outcome) -> tuple[Outcome, Array]:
-        """Examines the roots that were found. Also returns the groups that have gone astray."""
-        found = start.active & _has_arrived(outcome)
-        trusted = ~outcome.doubted | (not self._steers)
-        if not (self._is_unknown and self._tol):
-            if not (found := start.active & ~trusted & self._is_near(outcome)).any():
-                return outcome, ~trusted
-            outcome = self._go_on(start, outcome, found, start.step, self._gain)
-            found &= _has_arrived(outcome)
-            trusted |= found
-        elif (doubted := found & ~trusted).any():
-            trusted |= doubted & self._is_linear(start, outcome)
-        if not self._solver.wants_stable:
-            found &= outcome.at_floor
+        """Examines the roots that need it. Also returns the groups that have gone astray."""
+        doubted = start.active & outcome.doubted & self._steers
+        unsure = start.active & (self._is_unknown and self._tol > 0)
+        unsure &= outcome.at_floor | self._solver.wants_stable
+        if not (doubted | unsure).any():
+            return outcome, doubted
+        self._test_coupling(outcome)
+        outcome, cleared = self._clear(start, outcome, doubted)
+        trusted = ~doubted | cleared
+        found = start.active & _has_arrived(outcome) & (unsure | doubted)
         while found.any():
             modes = stability.examine(self._groups, outcome, found)
             repels = found & modes.is_unstable & self._solver.wants_stable
             kinds = np.where(modes.rotates, Status.ROTATING, Status.UNSTABLE)
+            if self._groups.tokens > 1:  # Plain steps can prove it stable, but not unstable.
+                kinds = self._groups.filled(Status.MAX_STEPS)
             self._note(repels, kinds, modes.is_undamped)
-            outcome = dataclasses.replace(outcome, status=np.where(repels, kinds, outcome.status))
+            outcome = replace(outcome, status=np.where(repels, kinds, outcome.status))
             trusted &= ~repels
             self._gain = np.where(found & trusted, modes.gain, self._gain)
             outcome, found = self._refine(start, outcome, found & trusted, modes)
         return outcome, self._groups.so_far(np.logical_or, ~trusted)
 
-    def _is_near(self, outcome: Outcome) -> Array:
-        """A doubt that comes this late is about the root at hand, and not about the way there."""
-        left, first = (self._groups.so_far(np.hypot, x) for x in (outcome.size, self._first_size))
-        return self._groups.so_far(np.logical_and, (left <= _NEAR * first) | ~outcome.doubted)
+    def _clear(self, start: Start, outcome: Outcome, doubted: Array) -> tuple[Outcome, Array]:
+        """Also returns the groups whose doubt is only about their root, not the way there."""
+        if not doubted.any():
+            return outcome, doubted
+        so_far = self._groups.so_far
+        state = choose(doubted, outcome.trusted_state, outcome.state)
+        force = choose(doubted, outcome.trusted_force, outcome.force)
+        left, first = (so_far(np.hypot, each) for each in (wide_lengths(force), self._first_size))
+        near = doubted & so_far(np.logical_and, (left <= _NEAR * first) | ~doubted)
+        if near.any():
+            outcome = self._go_on(start, outcome, near, start.step, self._gain)
+        arrived = doubted & _has_arrived(outcome)
+        if not (self._is_unknown and arrived.any()):
+            return outcome, arrived & near
+        # If the force is linear on the last stretch, the flow had nowhere else to go.
+        between = torch.lerp(outcome.state, state, 1 / 4)
+        expected = torch.lerp(outcome.force, force, 1 / 4)
+        bend = wide_lengths(self._groups.force(between) - expected)
+        return outcome, arrived & (bend <= _LARGEST_BEND / 4 * left + outcome.size)
 
     def _go_on(
         self, start: Start, outcome: Outcome, chosen: Array, step: Array, gain: Array
@@ -169,13 +189,6 @@ class _Search:
             outcome = outcome.judged(at_floor, modes.gain, self._tol)
         return outcome, is_new
 
-    def _is_linear(self, start: Start, root: Outcome) -> Array:
-        """Between the start and the root. The flow then has nowhere else to go."""
-        near = self._groups.force(torch.lerp(root.state, start.state, 1 / 4))
-        bend = wide_lengths(near - torch.lerp(root.force, start.force, 1 / 4))
-        is_linear: Array = bend <= _LARGEST_BEND / 4 * wide_lengths(start.force) + root.size
-        return is_linear
-
     def _note(self, repels: Array, kinds: Array, is_undamped: Array) -> None:
         self._obstacle = np.where(repels, kinds, self._obstacle)
         self._is_centre = np.where(repels, is_undamped, self._is_centre)
@@ -193,7 +206,7 @@ class _Search:
             steps = steps + CALLS_PER_STEP * flow.follow(counts)
             in_doubt = steps + (_STEPS_IN_DOUBT << turn if self._is_unknown else 0)
             step = self._plain_step(flow.state, flow.force)
-            start = dataclasses.replace(
+            start = replace(
                 first,
                 state=flow.state,
                 force=flow.force,
@@ -224,7 +237,7 @@ class _Search:
         status = np.where(self._obstacle == Status.MAX_STEPS, status, self._obstacle)
         cycles = flow.circles & ~flow.has_escaped & ~self._is_centre
         status = np.where(cycles, Status.CYCLING, status)
-        return dataclasses.replace(result, status=np.where(pending, status, result.status))
+        return replace(result, status=np.where(pending, status, result.status))
 
 
 def _has_arrived(outcome: Outcome) -> Array:

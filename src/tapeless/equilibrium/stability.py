@@ -15,6 +15,7 @@ from torch import Tensor
 from tapeless.equilibrium.problem import (
     Array,
     Groups,
+    choose,
     column,
     indices,
     lengths,
@@ -157,50 +158,77 @@ def _relaxed_shift(response: _Response, chosen: Array) -> tuple[Tensor, Array, A
 
 
 def _leading_modes(response: _Response, vector: Tensor, chosen: Array) -> tuple[Array, Array]:
-    """Estimates of the outer eigenvalues and of singular values, for the chosen groups alone."""
-    size = min(_BASIS, response.groups.features)
-    values = np.zeros((response.groups.count, size), complex)
-    singular = np.full((response.groups.count, size), np.inf)
-    undecided = chosen.copy()
+    """Estimates of the outer eigenvalues and of singular values, for the chosen groups alone.
+
+    Arnoldi's rest is the start times a polynomial whose zeros are those estimates. If they all
+    attract, it has shrunk no mode that repels, so a small rest is a proof, as after plain steps.
+    """
+    features = response.groups.features
+    values = np.full((response.groups.count, min(_BASIS, features)), -np.inf, complex)
+    singular = np.full(values.shape, np.inf)
+    undecided, left = chosen.copy(), lengths(vector)
     for _ in range(_RESTARTS):
-        basis, matrix = _arnoldi(response, vector, undecided, size)
+        before = left[undecided]
+        basis, matrix, rest, share = _arnoldi(response, vector, undecided, _PROOF / before)
+        size = matrix.shape[2]
         found, vectors = np.linalg.eig(matrix[:, :size])
-        values[undecided] = found
-        singular[undecided] = np.fmin(singular[undecided], np.linalg.svd(matrix, compute_uv=False))
+        values[undecided] = np.pad(found, ((0, 0), (0, values.shape[1] - size)), "edge")
+        least = np.linalg.svd(matrix, compute_uv=False)
+        singular[undecided, :size] = np.fmin(singular[undecided, :size], least)
+        rate = _rightmost(found).real
+        after = np.where(rate < 0, before * share, np.inf)
+        # Where one more round would not do, the leading mode itself is sought.
+        goes_on = after * share <= _PROOF
+        left[undecided] = np.where(goes_on, after, np.inf)
         lead = np.take_along_axis(vectors, found.real.argmax(1)[:, None, None], 2)[..., 0]
-        weights = to_device((lead.real + lead.imag)[:, None], basis)
-        vector = vector.index_copy(0, indices(undecided, vector), (weights @ basis).squeeze(1))
+        mode = (to_device((lead.real + lead.imag)[:, None], basis) @ basis).squeeze(1)
+        vector = vector.index_copy(0, indices(undecided, vector), choose(goes_on, rest, mode))
         del basis
         # An estimate may be as far from an eigenvalue as its vector is from being one.
         uncertainty = matrix[:, size, size - 1] * abs(lead[:, -1])
-        rate = _rightmost(found).real
-        undecided[undecided] = uncertainty > np.where(rate > 0, 0.1, 0.5) * abs(rate)
-        if size == response.groups.features or not undecided.any():
+        is_vague = uncertainty > np.where(rate > 0, 0.1, 0.5) * abs(rate)
+        undecided[undecided] = is_vague & ~(after <= _PROOF)
+        if size == features or not undecided.any():
             break
     return values[chosen], singular[chosen]
 
 
-def _arnoldi(response: _Response, start: Tensor, chosen: Array, size: int) -> tuple[Tensor, Array]:
-    """An orthonormal basis of what products make of ``start``, and the Jacobian in that basis."""
+def _arnoldi(
+    response: _Response, start: Tensor, chosen: Array, enough: Array
+) -> tuple[Tensor, Array, Tensor, Array]:
+    """An orthonormal basis of what products make of ``start``, and the Jacobian in that basis.
+
+    Also the rest's direction, and its share of the start. It stops once that is small ``enough``.
+    """
     rows, ones = indices(chosen, start), response.groups.filled(1.0)
-    basis = start.new_zeros(len(rows), size, start.shape[1])
-    matrix = np.zeros((len(rows), size + 1, size))
+    most = min(_BASIS, response.groups.features)
+    basis = start.new_empty(len(rows), most, start.shape[1])
+    matrix = np.zeros((len(rows), most + 1, most))
+    # At zero, the value of the polynomial that makes each vector of the basis from the first.
+    at_zero = np.ones((len(rows), most + 1))
     vector = start.index_select(0, rows)
     length = wide_lengths(vector)
-    for index in range(size):
-        basis[:, index] = vector * column(np.where(length > 0, 1 / length, 0), vector)
-        whole = torch.zeros_like(start).index_copy_(0, rows, basis[:, index])
-        vector = response(whole, ones, chosen).index_select(0, rows)
+    for index in range(most):
+        newest = vector * column(np.where(length > 0, 1 / length, 0), vector)
+        basis[:, index] = newest
+        whole = newest if chosen.all() else torch.zeros_like(start).index_copy_(0, rows, newest)
+        vector = response(whole, ones, chosen)
+        vector = vector if chosen.all() else vector.index_select(0, rows)
         known, noise = basis[:, : index + 1], 100 * torch.finfo(start.dtype).eps * lengths(vector)
         for _ in range(2):  # Once leaves too much where most of the product cancels.
             overlaps = vector[:, None] @ known.mT
-            vector = vector - (overlaps @ known).squeeze(1)
+            vector = torch.baddbmm(vector[:, None], overlaps, known, alpha=-1).squeeze(1)
             matrix[:, : index + 1, index] += to_host(overlaps)[:, 0]
         # Where the basis is complete already, the rest is filled with harmless modes.
         matrix[length == 0, index, index] = -1
         length = lengths(vector)
         matrix[:, index + 1, index] = length = np.where(length > noise, length, 0)
-    return basis, np.nan_to_num(matrix, posinf=0, neginf=0)
+        total = (at_zero * matrix[:, :, index])[:, : index + 1].sum(1)
+        at_zero[:, index + 1] = np.where(length > 0, -total / length, np.inf)
+        if ((share := 1 / abs(at_zero[:, index + 1])) <= enough).all():
+            break
+    matrix = np.nan_to_num(matrix[:, : index + 2, : index + 1], posinf=0, neginf=0)
+    return basis[:, : index + 1], matrix, vector, share
 
 
 def _rightmost(values: Array) -> Array:

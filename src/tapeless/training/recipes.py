@@ -13,7 +13,8 @@ from tapeless.training.ordinary import OrdinaryTransformer
 from tapeless.training.settings import GRADIENTS, STRATEGIES, VOCABULARY, Settings
 
 # A batch's own noise is far above what this leaves.
-FREE_SOLVER = Anderson(tol=1e-2, max_steps=100)
+FREE_SOLVER = Anderson(tol=1e-2, max_steps=200)
+VALIDATION_SOLVER = Anderson(tol=1e-3)
 # Training would take hundreds of steps to raise it this far.
 _SHARPNESS = 2.0
 

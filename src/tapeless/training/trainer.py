@@ -12,7 +12,7 @@ from tapeless.models.language import IGNORED, LanguageModel
 from tapeless.training.corpus import Corpus
 from tapeless.training.optimizer import Optimizer
 from tapeless.training.placement import Placement
-from tapeless.training.recipes import RECIPES
+from tapeless.training.recipes import RECIPES, VALIDATION_SOLVER
 from tapeless.training.settings import PRECISIONS, Settings
 from tapeless.training.team import Team
 
@@ -40,6 +40,8 @@ class Trainer:
         self.model = self._recipe.build(settings)
         # What is validated, sampled and saved for use.
         self.result = copy.deepcopy(self.model) if self._recipe.averages else self.model
+        if isinstance(self.result, EquilibriumTransformer):
+            self.result.solver = VALIDATION_SOLVER
         for model in dict.fromkeys((self.model, self.result)):
             self.placement.place(model, self._recipe.units(model))
         self._training_model = self.placement.averaging(self.model)
