@@ -237,6 +237,20 @@ def test_relax_takes_euler_steps_without_a_graph_through_cstep_if_set(blk):
     assert_close(relax(blk, x, x, 7, 0.2), flow(blk, 7, 0.3))
     ep_step(blk, IDX, Y, **BARE)
     assert len(calls) == 7 + 30
+    del blk._cstep
+    assert_close(relax(blk, x, x, 7, 0.2), z)
+
+
+def test_blocks_and_batches_go_to_a_gpu_or_to_the_default_device(monkeypatch):
+    with torch.device("meta"):
+        assert EQBlock(8, 2, 0, 6).output.weight.is_meta
+    moves = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(EQBlock, "to", lambda _, *where, **__: moves.extend(where))
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, where, _: moves.append(where) or self)
+    EQBlock(8, 2, 0, 6)
+    get_batch("train", 2, 6)
+    assert moves == [torch.device("cuda")] * 2
 
 
 def test_the_blocks_options():

@@ -133,3 +133,19 @@ def test_the_slowest_mode_penalty_shortens_the_solve():
 def test_bad_options_are_refused(build):
     with pytest.raises(ValueError, match="must be"):
         build()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_the_manuals_force_trains(seed):
+    torch.manual_seed(seed)
+    mix, (x, target) = torch.nn.Linear(16, 16), torch.randn(2, 32, 16)
+    penalties = [SlowestMode(20, limit=0.4)]
+    layer = Equilibrium(lambda z, x: torch.tanh(mix(z) + x) - z, penalties=penalties)
+    optimizer, losses = torch.optim.Adam(mix.parameters(), lr=1e-2), []
+    for _ in range(300):
+        losses.append((layer(x) - target).square().mean())
+        (losses[-1] + layer.penalty).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.85 * losses[0]

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from tapeless.cli import main
+from tapeless.compat.equilibrium import EQBlock, ep_step, get_batch
 from tapeless.equilibrium import Implicit, Propagation
 from tapeless.models import EquilibriumTransformer
+from tapeless.nn import Equilibrium
 
 from helpers import relative_error
 from runs import TEXT, report_of
@@ -35,6 +37,20 @@ def test_an_equilibrium_transformer_does_as_on_the_cpu(rule):
         own(tokens.to(device), tokens.to(device)).loss.backward()
         gradients.append([weight.grad.cpu() for weight in own.parameters()])
     assert relative_error(*gradients) < 1e-5
+
+
+def test_a_force_with_several_roots_and_its_second_derivative_do_as_on_the_cpu():
+    layer, results = Equilibrium(lambda z, x: torch.tanh(1.5 * z + x) - z), []
+    for device in ("cuda", "cpu"):
+        x = torch.linspace(-0.2, 0.3, 24, dtype=torch.float64).view(4, 6).requires_grad_()
+        (slope,) = torch.autograd.grad(layer(x.to(device)).sum(), x, create_graph=True)
+        results.append([slope, *torch.autograd.grad(slope.square().sum(), x)])
+    assert relative_error(*results) < 1e-7
+
+
+def test_an_ept_script_names_no_device():
+    loss, _ = ep_step(EQBlock(8, 2, 0, 6), *get_batch("train", 2, 6), t2sel=40)
+    assert loss.is_cuda
 
 
 @pytest.mark.parametrize("budget", [None, "1GiB"])

@@ -32,7 +32,7 @@ MARGIN = 2.5
 OVERSHOOT = 3.0
 # A force within rounding that has not fallen to this share in so many steps is at its floor.
 FLOOR_PROGRESS = 0.9
-FLOOR_PATIENCE = 10
+FLOOR_PATIENCE = 25
 
 # In epsilons of the state: its own rounding, the shortest move that tells of the force, and the
 # most that rounding inside the force is expected to leave.

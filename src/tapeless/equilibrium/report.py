@@ -88,8 +88,8 @@ class Solution(NamedTuple):
 
 
 _CONTRACT = (
-    "To keep a force contractive while it trains, pass penalties=[SlowestMode()] and add the "
-    "penalty to the loss, or bound its weights by spectral normalisation"
+    "To keep a force contractive while it trains, pass penalties=[SlowestMode(20, limit=0.4)] and "
+    "add the penalty to the loss, or bound its weights by spectral normalisation"
 )
 _ANY_ROOT = 'If any root will do, pass solver=Anderson(root="any")'
 _CAUSES = {

@@ -153,8 +153,10 @@ class _Search:
         force = choose(doubted, outcome.trusted_force, outcome.force)
         left, first = (so_far(np.hypot, each) for each in (wide_lengths(force), self._first_size))
         near = doubted & so_far(np.logical_and, (left <= _NEAR * first) | ~doubted)
-        if near.any():
-            outcome = self._go_on(start, outcome, near, start.step, self._gain)
+        # A later round has had its steps in doubt already.
+        if (stopped := near & (start.limit_in_doubt == 0)).any():
+            limit = np.minimum(outcome.steps + 2 * _STEPS_IN_DOUBT, self._limit)
+            outcome = self._go_on(start, outcome, stopped, start.step, self._gain, limit)
         arrived = doubted & _has_arrived(outcome)
         if not (self._is_unknown and arrived.any()):
             return outcome, arrived & near
@@ -165,10 +167,10 @@ class _Search:
         return outcome, arrived & (bend <= _LARGEST_BEND / 4 * left + outcome.size)
 
     def _go_on(
-        self, start: Start, outcome: Outcome, chosen: Array, step: Array, gain: Array
+        self, start: Start, outcome: Outcome, chosen: Array, step: Array, gain: Array, limit: Array
     ) -> Outcome:
         """Whatever doubts arise."""
-        limit, state, force = self._limit, outcome.state, outcome.force
+        state, force = outcome.state, outcome.force
         again = Start(
             state, force, step, gain, chosen, outcome.steps, limit, limit, start.least_scale
         )
@@ -182,7 +184,7 @@ class _Search:
         short = chosen & ~outcome.at_floor & (gain * outcome.size > self._tol * outcome.scale)
         is_new = self._groups.filled(False)
         if short.any():
-            refined = self._go_on(start, outcome, short, modes.step, gain)
+            refined = self._go_on(start, outcome, short, modes.step, gain, self._limit)
             moved = wide_lengths(refined.state - outcome.state) > _SAME_ROOT * refined.scale
             outcome, is_new = refined, short & moved & _has_arrived(refined)
         if (at_floor := chosen & outcome.at_floor).any():
@@ -204,7 +206,7 @@ class _Search:
                 break
             counts = active * np.minimum(_FLOW_STEPS << turn, left)
             steps = steps + CALLS_PER_STEP * flow.follow(counts)
-            in_doubt = steps + (_STEPS_IN_DOUBT << turn if self._is_unknown else 0)
+            in_doubt = steps + _STEPS_IN_DOUBT * (2 + turn) // 2
             step = self._plain_step(flow.state, flow.force)
             start = replace(
                 first,
