@@ -30,6 +30,11 @@ IDX, Y = (each[:, :6] for each in windows(1))
 BARE = {"T1": 30, "T2": 12, "jacreg": 0, "resreg": 0, "t1max": 0, "t2sel": 0}
 
 
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 @pytest.fixture
 def blk():
     blk = EQBlock(WIDTH, HEADS, 256, CONTEXT)

@@ -84,6 +84,6 @@ def _trained(workload: Workload, penalties: Sequence[Penalty] | None, device: st
         trainer.model.penalties = penalties
     for _ in range(workload.steps):
         trainer.step()
-    model = EQBlock(workload.width, workload.heads, 0, workload.context)
+    model = EQBlock(workload.width, workload.heads, 0, workload.context).to(device)
     model.load_state_dict(trainer.model.state_dict())
     return model
