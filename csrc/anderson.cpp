@@ -127,9 +127,11 @@ class Group {
       call_.stale[index_] = 0;
       call_.stale_size[index_] = size;
     }
+    const double pull = call_.plain_step[index_] * size;
+    const double share = __builtin_fmin(pull / (call_.force_rounding * length), 1);
     const bool at_floor = call_.at_floor[index_] =
-        call_.plain_step[index_] * size < call_.force_rounding * span &&
-        call_.stale[index_] >= call_.floor_patience;
+        pull < call_.force_rounding * span &&
+        call_.stale[index_] > 2 + call_.floor_patience * share;
     const int64_t limit = (run.doubted ? call_.limit_in_doubt : call_.step_limit)[index_];
     const bool stopped = call_.dead[index_] || call_.steps[index_] >= limit;
     run.resting = run.resting && (met || at_floor || stopped);

@@ -82,6 +82,13 @@ def test_parts_of_different_lengths_are_one_sample():
     assert all(each.is_contiguous() for each in trees.leaves(layer((nodes, edges))))
 
 
+def test_an_input_may_hold_a_sparse_matrix():
+    x, links = inputs(), torch.eye(4, dtype=torch.float64).roll(1, 0) / 2
+    layer = Equilibrium(lambda z, x: x[1] + x[0] @ z - z)
+    z = layer((links.to_sparse(), x), torch.zeros_like(x))
+    assert_close(z, torch.linalg.solve(torch.eye(4) - links, x))
+
+
 ONE = torch.ones(2, 3)
 
 

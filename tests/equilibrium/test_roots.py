@@ -121,6 +121,18 @@ def test_the_tolerance_bounds_the_error_at_any_scale_and_shift(scale, shift, is_
     assert error(*(flat_gradient(z.sum(), [x]) for z in (found, expected))) < 3e-3
 
 
+@pytest.mark.parametrize("size", [0, 1e-3])
+def test_a_root_far_smaller_than_the_start(size):
+    force, x = Tanh().double(), inputs(dtype=torch.float32)
+    small = size * settled(force, x.double()).float()
+    force.float()
+
+    def shrunk(z, x):
+        return size * force(z / size, x) if size else 0.5 * z.roll(1, 1).sin() - z
+
+    assert_close(Equilibrium(shrunk)(x, torch.ones_like(x)), small, rtol=0, atol=3e-7)
+
+
 def test_a_weak_mode_does_not_hide_behind_strong_ones():
     rates = torch.tensor([1, 1, 0.8, 1.2, 1e-3], dtype=torch.float64)
     x = torch.ones(1, 5, dtype=torch.float64, requires_grad=True)
@@ -134,6 +146,29 @@ def test_padding_that_no_force_acts_on_is_no_failure():
     mask = torch.tensor([1.0, 1, 1, 1, 0, 0])
     z = Equilibrium(lambda z, x: mask * force(z, x))(x)
     assert_close(z, followed(lambda z, x: mask * force(z, x), x), rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("blur", [0.1, 0.03])
+def test_a_line_of_roots_is_no_failure(dtype, blur):
+    """Sinkhorn's potentials are free up to a constant."""
+
+    def force(g, cost):
+        f = -blur * torch.logsumexp((g[:, None] - cost) / blur, 2)
+        return -blur * torch.logsumexp((f[..., None] - cost) / blur, 1) - g
+
+    cost = torch.cdist(*torch.rand(2, 40, 12, 2, dtype=torch.float64)).square()
+    g = Equilibrium(force)(cost.to(dtype), torch.zeros(40, 12, dtype=dtype)).double()
+    assert force(g, cost).abs().max() < 100 * torch.finfo(dtype).eps
+
+
+def test_a_force_may_refuse_the_states_that_it_is_probed_at():
+    x = (6 * inputs(dtype=torch.float32)).softmax(1)
+
+    def force(z, x):
+        return (torch.distributions.Categorical(probs=z).probs + x) / 2 - z
+
+    assert_close(Equilibrium(force)(x, torch.full_like(x, 1 / 6)), x, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "shift"), [(torch.bfloat16, 200), (torch.float32, 1e6)])

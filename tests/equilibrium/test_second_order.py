@@ -135,3 +135,49 @@ def test_a_weight_that_is_frozen_after_forward_spoils_no_first_derivative():
     assert error(flat_gradient(first, [x]), expected) < 1e-8
     with pytest.raises(ReplayError, match="second derivative would be wrong"):
         torch.autograd.grad(second, x, create_graph=True)
+
+
+def energy(z, x):
+    return ((z - x).square() / 2 + F.softplus(z) / 2).sum()
+
+
+def by_autograd(z, x):
+    with torch.enable_grad():
+        z = z if z.requires_grad else z.detach().requires_grad_()
+        return -torch.autograd.grad(energy(z, x), z, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("force", [by_autograd, lambda z, x: -torch.func.grad(energy)(z, x)])
+def test_a_force_that_is_an_energys_gradient(force):
+    x, layer = inputs(), Equilibrium(force)
+    expected = curvature(lambda x: settled(lambda z, x: x - z - z.sigmoid() / 2, x), x, [x])
+    assert error(curvature(layer, x, [x]), expected) < 1e-7
+    with torch.no_grad():
+        assert not layer(x).requires_grad
+
+
+class Sine(torch.autograd.Function):
+    """Its backward gives ``extra`` a gradient of ``amount``, as a mixture of experts' loss gets."""
+
+    @staticmethod
+    def forward(ctx, value, extra, amount):
+        ctx.save_for_backward(value)
+        ctx.amount = amount
+        return value.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos(), gradient.new_tensor(ctx.amount), None
+
+
+def test_a_custom_backward_counts_once():
+    x, extra = inputs(), torch.ones((), dtype=torch.float64, requires_grad=True)
+
+    def layer(amount):
+        return Equilibrium(lambda z, x: Sine.apply(z / 2 + x, extra, amount) - z)
+
+    assert flat_gradient(layer(1.0)(x).sum(), [extra]) == 1
+    expected = curvature(lambda x: settled(lambda z, x: (z / 2 + x).sin() - z, x), x, [x])
+    assert error(curvature(layer(0.0), x, [x]), expected) < 1e-7
+    with pytest.raises(TapelessError, match="gradient of its own"):
+        curvature(layer(1.0), x, [x, extra])

@@ -222,3 +222,14 @@ def test_bad_forces_and_inputs_are_refused(force, x, kind, message):
 def test_transforms_are_refused():
     with pytest.raises(TapelessError, match=r"torch\.func"):
         torch.func.grad(lambda x: Equilibrium(lambda z, x: x - z)(x).sum())(torch.ones(2, 3))
+
+
+def test_cached_parametrizations_get_their_gradients():
+    mix, x = nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)).double(), inputs()
+
+    def force(z, x):
+        return torch.tanh(0.5 * mix(z) + x) - z
+
+    with nn.utils.parametrize.cached():
+        found = flat_gradient(Equilibrium(force)(x).sum(), mix.parameters())
+    assert error(found, flat_gradient(settled(force, x).sum(), mix.parameters())) < 1e-8

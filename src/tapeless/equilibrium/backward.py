@@ -120,7 +120,7 @@ class _DifferentiableAdjoint(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise TapelessError(
                 "Implicit gives first and second derivatives, so the second cannot have "
-                "create_graph=True. Use gradient=Unroll() for higher ones."
+                "create_graph=True. Use vhp in place of hvp, or gradient=Unroll() for higher ones."
             )
         return adjoint_of(gradient, ctx.backward_plan, *ctx.saved_tensors), *[None] * (
             ctx.inputs + 1

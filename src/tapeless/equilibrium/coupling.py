@@ -17,7 +17,10 @@ class Coupled(Exception):
 def force_apart(groups: Groups, state: Tensor, force: Tensor, shifted: Tensor) -> Tensor:
     """The force at ``shifted``, by half of the samples at a time. Raises if the others feel it."""
     some = _scattered(groups.count) < 0.5
-    first, second = (groups.force(choose(half, shifted, state)) for half in (some, ~some))
+    first, second = (
+        groups.probed(groups.filled(True), choose(half, shifted, state), force)
+        for half in (some, ~some)
+    )
     own, felt = choose(some, first, second), choose(some, second, first)
     if not torch.equal(felt, force):
         stiffness = wide_lengths(own - force) / wide_lengths(shifted - state)

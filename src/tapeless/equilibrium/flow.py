@@ -15,6 +15,7 @@ _RELATIVE_ERROR, _ABSOLUTE_ERROR = 0.01, 1e-5
 _LONGEST_STEP = 1024
 # On a cycle, a path is this many times as long as the way that it gains.
 _DETOUR = 3
+_JITTER = 10
 
 
 class Flow:
@@ -40,7 +41,9 @@ class Flow:
             size = wide_lengths(self.force)
             peak = np.fmax(peak, size)
             self.has_escaped |= moving & (size > self._largest_force)
-        detours = path > _DETOUR * wide_lengths(self.state - origin)
+        # Near a root, the steps' own errors go to and fro.
+        jitter = _JITTER * tried * max(_ABSOLUTE_ERROR, self._groups.eps) * wide_lengths(origin)
+        detours = path > _DETOUR * wide_lengths(self.state - origin) + jitter
         # A short last stretch cannot show a cycle that an earlier one has shown.
         self.circles = np.where(
             tried > 0, (detours | self.circles) & (2 * peak > self._peak), self.circles

@@ -18,6 +18,7 @@ from tapeless.replay.context import remove_new_hooks
 from tapeless.replay.hooks import Observers
 from tapeless.replay.moment import Moment
 from tapeless.replay.randomness import RandomState, has_other_threads
+from tapeless.replay.reach import is_caching_weights
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import version_of
 from tapeless.replay.tensors import Habits, habits_of
@@ -163,6 +164,10 @@ class Force:
         return value
 
     def _rewind(self, undos: Undos) -> dict[int, Any]:
+        if is_caching_weights():
+            # A weight that a solve leaves in the cache has no gradient.
+            cache = torch_private.weight_cache
+            undos.append(functools.partial(_keep_only, cache, set(cache)))
         return self._moment.rewind(undos, in_graph=True)
 
     def _call(self, z: Tensor, x: Tensor, keywords: dict[str, Any] | None = None) -> Tensor:
@@ -182,6 +187,11 @@ class Force:
                 "complex."
             )
         return value.to(z.dtype)
+
+
+def _keep_only(cache: dict[Any, Any], keys: set[Any]) -> None:
+    for key in cache.keys() - keys:
+        del cache[key]
 
 
 @contextmanager

@@ -55,9 +55,9 @@ class Layout:
         """A force of two tensors, its second argument, and the keywords that it needs too."""
         if isinstance(x, Tensor):
             return force if self._is_batch else functools.partial(self._call, force), x, {}
-        first, *others = tensors = trees.tensors_in(x)
+        first, *others = tensors = dense_tensors(x)
         places = {id(each): _Place(index) for index, each in enumerate(tensors)}
-        outline = trees.map_tensors(x, lambda each: places[id(each)])
+        outline = trees.map_tensors(x, lambda each: places.get(id(each), each))
 
         def call(z: Tensor, first: Tensor, /, **keywords: Any) -> Any:
             given = [first, *(keywords.pop(f"{_INPUT}{index}") for index in range(1, len(places)))]
@@ -75,6 +75,11 @@ class Layout:
 
 class _Place(int):
     """Stands for that one of an input's tensors."""
+
+
+def dense_tensors(x: Any) -> list[Tensor]:
+    """Others, such as a sparse adjacency matrix, reach the force as they are."""
+    return [each for each in trees.tensors_in(x) if each.layout == torch.strided]
 
 
 def mismatch(start: Any, value: Any) -> Exception:

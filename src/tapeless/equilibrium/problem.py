@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tapeless import dry_run
 from tapeless.equilibrium.samples import as_real, probe, sizes
+from tapeless.errors import TapelessError, is_out_of_memory
 
 _LEADING_DIMENSIONS = {"batch": 0, "sample": 1, "token": 2}
 
@@ -80,6 +81,15 @@ class Groups:
         rows = indices(wanted, state)
         moved = self.problem.force_of_some(self.unflatten(state).index_select(0, rows), rows)
         return self.flatten(self.unflatten(others).index_copy(0, rows, moved))
+
+    def probed(self, wanted: Array, state: Tensor, others: Tensor) -> Tensor:
+        """At a state off the solve's path. NaN if the force refuses it, as Cholesky's may."""
+        try:
+            return self.force_on(wanted, state, others)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            if isinstance(error, TapelessError) or is_out_of_memory(error):
+                raise
+            return torch.full_like(others, math.nan)
 
     def so_far(self, combine: np.ufunc, values: Array) -> Array:
         """Each token's value, combined with those of the tokens before it."""

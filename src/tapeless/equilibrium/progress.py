@@ -31,6 +31,7 @@ MARGIN = 2.5
 # A force that changes this many times as fast as the plain step allows for has been overshot.
 OVERSHOOT = 3.0
 # A force within rounding that has not fallen to this share in so many steps is at its floor.
+# One that is well within it needs fewer.
 FLOOR_PROGRESS = 0.9
 FLOOR_PATIENCE = 25
 
@@ -38,6 +39,8 @@ FLOOR_PATIENCE = 25
 # most that rounding inside the force is expected to leave.
 _STATE_ROUNDING, _SHORTEST_MOVE, _FORCE_ROUNDING = 0.25, 4, 32
 _COARSEST_FLOOR = 0.03
+# A root below this share of the start counts as zero, of which no share can be reached.
+_SMALLEST_ROOT = 1e-4
 # Beyond these powers of two, squares would leave float32's range on the way to the root.
 _ORDINARY_EXPONENT = 30
 
@@ -76,7 +79,7 @@ class Outcome:
     rounding: Array
     """Of the state. No error is less."""
     scale: Array
-    """The length that errors are measured in."""
+    """The length that the errors of rounding are measured in. A start's counts too."""
     error: Array
     residual: Array
     steps: Array
@@ -127,7 +130,8 @@ class Progress:
         is_linear = problem.drive is not None
         self.unit = (0 if is_linear else groups.unit) / self._units
         self.most_scale = groups.filled(math.inf) if is_linear else self.unit
-        self.least_scale = length if start.least_scale is None else start.least_scale / self._units
+        self._start_scale = length if start.least_scale is None else start.least_scale / self._units
+        self.least_scale = _SMALLEST_ROOT * self._start_scale
         self.enough = groups.filled(0.0)
         if problem.floor is not None and tol and not dry_run.state.is_active:
             self.enough = to_host(problem.floor) * self.first_size
@@ -180,7 +184,8 @@ class Progress:
         self.stale = np.where(gains, 0, self.stale + 1)
         self.stale_size = np.where(gains, self.size, self.stale_size)
         is_noise = self.step * self.size < self.force_rounding * np.maximum(self.length, self.unit)
-        self.at_floor = is_noise & (self.stale >= FLOOR_PATIENCE)
+        share = np.fmin(self.step * self.size / (self.force_rounding * self.length), 1)
+        self.at_floor = is_noise & (self.stale > 2 + FLOOR_PATIENCE * share)
         limit = np.where(self.doubted, self.limit_in_doubt, self.step_limit)
         stopped = self.dead | (self.steps >= limit)
         self.moving = ~(so_far(np.logical_and, self.met | self.at_floor | stopped) | stopped)
@@ -215,7 +220,7 @@ class Progress:
         state = self._own_state()
         if self._non_finite.any():
             state = choose(self._non_finite, torch.full_like(state, math.nan), state)
-        scale = np.fmin(np.maximum(self.length, self.least_scale), self.most_scale) * self._units
+        scale = np.fmin(np.maximum(self.length, self._start_scale), self.most_scale) * self._units
         size, length = self.size * self._force_units, self.length * self._units
         is_linear = self.groups.problem.drive is not None
         against = self.first_size * self._force_units if is_linear else np.fmax(length, scale)

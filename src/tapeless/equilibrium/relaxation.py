@@ -90,7 +90,7 @@ class Relaxation:
             # the root too. So the call that counts comes second, on a root that has its gradient.
             is_deferred = recording and self.force.traits.jacobian is None
             value = (self.force.rehearse if is_deferred else self.force.perform)(state, x)
-            if not value.requires_grad:
+            if not (recording and value.requires_grad):
                 if is_deferred:
                     self.force.perform(state, x)
                 # A start that was already solved must not be returned itself.

@@ -31,6 +31,7 @@ _BALANCED_DISTANCE, _BALANCED_ROUNDS = 1e-3, 2
 _LARGEST_BEND = 0.2
 # The share of the first force that is left near a root.
 _NEAR = 0.1
+_FLOOR_IN_ROUNDINGS = 8
 # A root that has moved further than this share of its scale is examined again.
 _SAME_ROOT = 0.01
 
@@ -93,12 +94,12 @@ class _Search:
     def _plain_step(self, state: Tensor, force: Tensor) -> Array:
         if not self._is_unknown:
             return self._first.step
-        return stiffness.plain_step(self._groups, state, force, tests_coupling=False)
+        return stiffness.plain_step(self._groups, state, force)
 
     def _test_coupling(self, outcome: Outcome) -> None:
         """Before a sample's response is taken for its own. At the start, zeros may hide it."""
         if self._may_couple:
-            stiffness.plain_step(self._groups, outcome.state, outcome.force, tests_coupling=True)
+            stiffness.require_apart(self._groups, outcome.state, outcome.force)
 
     def _first_attempt(self, start: Start) -> Outcome:
         """Under autocast it starts in half precision, and goes as far as that can."""
@@ -163,7 +164,7 @@ class _Search:
         # If the force is linear on the last stretch, the flow had nowhere else to go.
         between = torch.lerp(outcome.state, state, 1 / 4)
         expected = torch.lerp(outcome.force, force, 1 / 4)
-        bend = wide_lengths(self._groups.force(between) - expected)
+        bend = wide_lengths(self._groups.probed(arrived, between, expected) - expected)
         return outcome, arrived & (bend <= _LARGEST_BEND / 4 * left + outcome.size)
 
     def _go_on(
@@ -180,7 +181,9 @@ class _Search:
         self, start: Start, outcome: Outcome, chosen: Array, modes: stability.Modes
     ) -> tuple[Outcome, Array]:
         """Go on where a weak mode hides a larger error. Also returns the roots that are new."""
-        gain = np.where(modes.has_flat, np.inf, modes.gain)
+        # A mode too weak to measure may hide any error, so the force must fall to its rounding.
+        floor = _FLOOR_IN_ROUNDINGS * outcome.rounding / modes.step
+        gain = np.fmax(modes.gain, np.where(modes.has_flat, self._tol * outcome.scale / floor, 0))
         short = chosen & ~outcome.at_floor & (gain * outcome.size > self._tol * outcome.scale)
         is_new = self._groups.filled(False)
         if short.any():

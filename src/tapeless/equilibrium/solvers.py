@@ -147,7 +147,9 @@ class Anderson(Solver):
         kind = NativeMixer if is_native and not is_traced(progress.state, progress.force) else Mixer
         step = progress.step if self.step is None else progress.in_units(self.step)
         mixer = kind(progress, step, self.history)
-        while progress.moving.any():
+        for _ in range(int((progress.step_limit - progress.steps).max())):
+            if not progress.moving.any():
+                break
             progress.advance(mixer.propose())
             mixer.judge()
         del mixer  # Its history need not be held during the last call of the force.

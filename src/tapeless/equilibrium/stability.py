@@ -35,6 +35,7 @@ _BASIS = 16
 _RESTARTS = 6
 _LARGEST_SHIFT = 0.03
 _COARSEST_RESOLUTION = 0.03
+_BEND_MARGIN = 4
 _LARGEST_BLUR, _LONGER_SHIFT = 0.01, 16
 
 
@@ -68,12 +69,12 @@ def examine(groups: Groups, root: Outcome, chosen: Array) -> Modes:
         flags[0] = unproven
     elif unproven.any():
         values, singular = _leading_modes(response, vector, unproven)
-        resolution = min(2 * math.sqrt(groups.eps), _COARSEST_RESOLUTION)
+        resolution = response.resolution(unproven)[unproven, None]
         values = np.where(abs(values) > resolution, values, -1)
         lead = _rightmost(values)
-        flags[0, unproven] = lead.real > -resolution * abs(lead)
+        flags[0, unproven] = lead.real > -resolution[:, 0] * abs(lead)
         flags[1, unproven] = abs(lead.imag) > lead.real
-        flags[2, unproven] = abs(lead.real) <= resolution * abs(lead)
+        flags[2, unproven] = abs(lead.real) <= resolution[:, 0] * abs(lead)
         flags[3, unproven] = (singular <= resolution).any(1)
         weakest = np.where(singular > resolution, singular, 1).min(1)
         gain[unproven] = response.step[unproven] / weakest
@@ -124,10 +125,19 @@ class _Response:
         product = self._difference(vector, factor, chosen)
         return product.mul_(column(np.where(factor > 0, self.step / factor, 0), product))
 
+    def resolution(self, chosen: Array) -> Array:
+        """The error of a product: opposite shifts differ by what the force bends and rounds."""
+        direction = self.groups.direction
+        ahead, back = (self._difference(direction, s * self.shift, chosen) for s in (1, -1))
+        bend = wide_lengths(ahead + back) * self.step / (self.shift * self.groups.unit)
+        least = 2 * math.sqrt(self.groups.eps)
+        resolution: Array = np.fmin(np.fmax(_BEND_MARGIN * bend, least), _COARSEST_RESOLUTION)
+        return resolution
+
     def _difference(self, vector: Tensor, factor: Array, chosen: Array) -> Tensor:
         root = self._root
         shifted = torch.addcmul(root.state, vector, column(factor, vector))
-        difference = self.groups.force_on(chosen, shifted, root.force) - root.force
+        difference = self.groups.probed(chosen, shifted, root.force) - root.force
         # A root may lie on the edge of where the force is defined. It is held there.
         is_defined = difference.isfinite()
         if is_defined.all():

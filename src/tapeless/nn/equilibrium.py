@@ -12,7 +12,7 @@ from tapeless.eager import is_capturing_graph, never_compiled
 from tapeless.equilibrium import Anderson, Implicit, SolveReport
 from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
-from tapeless.equilibrium.layout import Layout
+from tapeless.equilibrium.layout import Layout, dense_tensors
 from tapeless.equilibrium.penalties import Penalty, require_penalties
 from tapeless.equilibrium.relaxation import Relaxation
 from tapeless.equilibrium.rules import GradientRule, require_rule
@@ -119,7 +119,7 @@ class Equilibrium(Relaxing):
     def forward(self, x: Any, start: Any = None, **kwargs: Any) -> Any:
         """Solve from ``start``, or from zeros shaped like ``x``. The force also gets ``kwargs``."""
         require_penalties(self.penalties)
-        inputs = trees.tensors_in(x) if isinstance(x, tuple | list | dict) else ()
+        inputs = dense_tensors(x) if isinstance(x, tuple | list | dict) else ()
         for each in inputs or [x]:
             require_dense("input", each)
             self._refuse_tracing(each)
