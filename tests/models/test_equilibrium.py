@@ -259,3 +259,13 @@ def test_bad_tokens_are_refused(tokens, targets, kind, message):
 def test_bad_options_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         EquilibriumTransformer(10, 8, 2, 4, **options)
+
+
+@pytest.mark.parametrize("rule", [Implicit(), Propagation()])
+def test_the_last_adjoints_go_on_alone_to_the_same_gradient(rule, monkeypatch):
+    model, batch = trained(gradient=rule, penalties=()).double(), windows(8)
+    found = flat_gradient(model(*batch).loss, model.parameters())
+    steps = model.backward_report.steps.sort().values
+    assert steps[-3] < steps[-1]
+    monkeypatch.setattr("tapeless.equilibrium.point._STRAGGLERS", 0)
+    assert error(found, flat_gradient(model(*batch).loss, model.parameters())) < 1e-9

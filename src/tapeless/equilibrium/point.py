@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,13 @@ from tapeless.equilibrium.jacobian import Jacobian
 from tapeless.equilibrium.problem import Array, Grouping, Problem, to_host
 from tapeless.equilibrium.samples import ratio, shared_probe, sizes
 from tapeless.equilibrium.stiffness import step_for
+
+# The last samples to converge go on alone. More would cost too much memory for their own Jacobian.
+_STRAGGLERS = 0.25
+
+Rows = slice | list[int]
+ForceOf = Callable[["Point", Rows], Callable[[Tensor], Tensor]]
+"""Gives a problem's force for a point that is those rows of the batch."""
 
 
 @dataclass
@@ -37,11 +44,24 @@ class Point:
         """``J^T adjoint + slope``, which is zero for the right adjoint."""
         return (self.jacobian.jvp if self.is_transposed else self.jacobian.vjp)(adjoint) + slope
 
-    def linear_problem(self, force: Callable[[Tensor], Tensor], drive: Tensor) -> Problem:
+    def linear_problem(self, force_of: ForceOf, drive: Tensor) -> Problem:
         """One whose force turns as this point's does, and is ``drive`` at zero."""
         gain = self.gain if self.grouping == "sample" else float(np.max(self.gain))
-        start = torch.zeros_like(drive)
-        return Problem(force, start, self.step, self.grouping, drive=drive, gain=gain)
+        force, start = force_of(self, slice(None)), torch.zeros_like(drive)
+        problem = Problem(force, start, self.step, self.grouping, drive=drive, gain=gain)
+        if not self.force.traits.takes_any_batch:
+            return problem
+
+        @functools.lru_cache(maxsize=1)
+        def force_of_rows(*rows: int) -> Callable[[Tensor], Tensor]:
+            chosen = list(rows)
+            return force_of(replace(self, state=self.state[chosen], x=self.x[chosen]), chosen)
+
+        return replace(
+            problem,
+            force_of_some=lambda state, rows: force_of_rows(*rows.tolist())(state),
+            largest_some=_STRAGGLERS,
+        )
 
     @functools.cached_property
     def value(self) -> Tensor:
@@ -86,5 +106,8 @@ class Slope:
 
     value: Tensor
     """At the fixed point."""
-    at: Callable[[Tensor], Tensor] | None = None
-    """At other states, complex ones too. Backward alone cannot know it."""
+    at: Callable[..., Tensor] | None = None
+    """At other states, complex ones too, of all or some ``rows``. Backward cannot know it."""
+
+    def of(self, rows: Rows) -> "Slope":
+        return Slope(self.value[rows], self.at and functools.partial(self.at, rows=rows))

@@ -43,6 +43,8 @@ class Problem:
     """Gets the number of each step and the state after it."""
     force_of_some: Callable[[Tensor, Tensor], Tensor] | None = None
     """Takes some samples' states and their indices, so that those at rest cost nothing."""
+    largest_some: float = 1.0
+    """The share of the samples up to which that pays."""
     rough_force: Callable[[Tensor], Tensor] | None = None
     """A quicker form in half precision, for the first steps."""
     rough_tol: float = 0.0
@@ -76,7 +78,8 @@ class Groups:
 
     def force_on(self, wanted: Array, state: Tensor, others: Tensor) -> Tensor:
         """Groups that are not wanted may get their rows of ``others`` instead."""
-        if self.problem.force_of_some is None or wanted.all():
+        is_most = wanted.all() or wanted.mean() > self.problem.largest_some
+        if self.problem.force_of_some is None or is_most:
             return self.force(state)
         rows = indices(wanted, state)
         moved = self.problem.force_of_some(self.unflatten(state).index_select(0, rows), rows)

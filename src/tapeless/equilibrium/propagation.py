@@ -11,7 +11,7 @@ from torch import Tensor
 from tapeless import dry_run
 from tapeless.equilibrium.nudges import Scales
 from tapeless.equilibrium.phases import Phases, require_holomorphic
-from tapeless.equilibrium.point import Point, Slope
+from tapeless.equilibrium.point import Point, Rows, Slope
 from tapeless.equilibrium.report import Solution, SolveReport, Status, is_lost
 from tapeless.equilibrium.rules import AdjointRule
 from tapeless.equilibrium.samples import ratio, sizes, spread
@@ -115,10 +115,14 @@ class Propagation(AdjointRule):
     def _solve(
         self, point: Point, slope: Slope, solver: Solver, nudges: Tensor, floor: Tensor
     ) -> Solution:
-        phases = Phases(point, slope, nudges, self.points, correct=self.correct, track=self.track)
+        def phases_of(some: Point, rows: Rows) -> Phases:
+            options = {"correct": self.correct, "track": self.track}
+            return Phases(some, slope.of(rows), nudges[rows], self.points, **options)
+
+        phases = phases_of(point, slice(None))
         estimates = _Estimates(phases, self.average_last)
         keeps_estimates = self.keep_steadiest or self.average_last
-        problem = point.linear_problem(phases.force, phases.drive())
+        problem = point.linear_problem(lambda *some: phases_of(*some).force, phases.drive())
         problem = replace(problem, floor=floor, watch=estimates.watch if keeps_estimates else None)
         offsets, report = solver.solve(problem)
         adjoint = phases.estimate(offsets)

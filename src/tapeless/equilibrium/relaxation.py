@@ -69,7 +69,7 @@ class Relaxation:
         x: Tensor,
         start: Tensor,
         *,
-        slope_at: Callable[[Tensor], Tensor] | None = None,
+        slope_at: Callable[..., Tensor] | None = None,
         penalties: Sequence[Penalty] = (),
     ) -> tuple[Tensor, Tensor]:
         """The fixed point with its gradient, and the sum of the penalties.

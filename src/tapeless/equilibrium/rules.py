@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from tapeless.equilibrium.point import Point, Slope
+from tapeless.equilibrium.point import Point, Rows, Slope
 from tapeless.equilibrium.problem import to_device
 from tapeless.equilibrium.progress import DIVERGED_GROWTH
 from tapeless.equilibrium.report import Solution, SolveReport, Status
@@ -53,8 +55,10 @@ class Implicit(AdjointRule):
     solver: Solver | None = None
 
     def adjoint(self, point: Point, slope: Slope, solver: Solver) -> Solution:
-        rest = functools.partial(point.rest, slope=slope.value)
-        return solver.solve(point.linear_problem(rest, slope.value))
+        def rest_of(some: Point, rows: Rows) -> Callable[[Tensor], Tensor]:
+            return functools.partial(some.rest, slope=slope.value[rows])
+
+        return solver.solve(point.linear_problem(rest_of, slope.value))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tapeless.equilibrium import Anderson, Implicit, SlowestMode, Status
 from tapeless.equilibrium.collectives import refuse_collectives
 from tapeless.equilibrium.force import Force, Traits
 from tapeless.equilibrium.penalties import Penalty, require_penalties
+from tapeless.equilibrium.point import Rows
 from tapeless.equilibrium.rules import GradientRule
 from tapeless.equilibrium.samples import spread, zeroed
 from tapeless.equilibrium.solvers import Solver
@@ -143,15 +144,16 @@ class EquilibriumTransformer(Relaxing, language.LanguageModel):
         loss = language.mean_loss(logits, targets)
         return logits.masked_fill(spread(broken, logits), math.nan), loss
 
-    def _slope_at(self, targets: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    def _slope_at(self, targets: Tensor | None) -> Callable[..., Tensor] | None:
         """None where the loss's gradient is for autograd to find, in backward."""
         own = getattr(self.head, "__func__", None) is EquilibriumTransformer.head
         if targets is None or not (own and is_stock(self.output, nn.Linear)):
             return None
         return functools.partial(self._slope, targets)
 
-    def _slope(self, targets: Tensor, z: Tensor) -> Tensor:
+    def _slope(self, targets: Tensor, z: Tensor, rows: Rows = slice(None)) -> Tensor:
         """The summed loss's gradient at a real or complex state."""
+        targets = targets[rows]
         logits = holomorphic.linear(self.output, z)
         errors = holomorphic.softmax(logits) if z.is_complex() else logits.softmax(-1)
         # The target's own entry, p - 1, would lose its digits where the model is sure.
