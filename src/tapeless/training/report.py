@@ -80,8 +80,10 @@ class Report:
                 steps[window - 1 :] - window // 2, means, "C0", label=f"mean of {window} steps"
             )
         if self.unconverged_steps:
-            marked = np.array(self.unconverged_steps)
-            axes.plot(marked, losses[marked - 1], "x", color="C1", label="not converged")
+            # Along the foot, since a long run has enough of them to hide the curve.
+            marked, foot = np.array(self.unconverged_steps), axes.get_xaxis_transform()
+            heights = np.full(len(marked), 0.015)
+            axes.plot(marked, heights, "|", color="C1", transform=foot, label="not converged")
         axes.axhline(
             self.bigram_loss, color="gray", ls="--", label=f"bigram {self.bigram_loss:.3f}"
         )
