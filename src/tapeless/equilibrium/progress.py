@@ -254,7 +254,9 @@ class Progress:
         self.doubted = self.groups.so_far(np.logical_or, self.doubted | (tells & ~contracts))
 
     def _note_doubts(self) -> None:
-        if (new := self.doubted & ~self._noted).any():
+        # A linear problem has one root, and a dry run no values to doubt.
+        matters = self.groups.problem.drive is None and not dry_run.state.is_active
+        if matters and (new := self.doubted & ~self._noted).any():
             state, force = self._before
             state = choose(new, state * column(self._units, state), self._trusted[0])
             force = choose(new, force * column(self._force_units, force), self._trusted[1])

@@ -19,7 +19,7 @@ from tapeless.equilibrium.force import Force
 from tapeless.equilibrium.rules import GradientRule, Implicit
 from tapeless.equilibrium.samples import zeroed
 from tapeless.errors import ReplayError, TapelessError
-from tapeless.replay.tiling.backward import custom_nodes
+from tapeless.replay.custom_nodes import custom_nodes
 
 
 def is_possible(rule: GradientRule, force: Force) -> bool:

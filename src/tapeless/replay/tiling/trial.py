@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from tapeless import dry_run, torch_private
 from tapeless.errors import is_out_of_memory
+from tapeless.replay.custom_nodes import custom_nodes
 from tapeless.replay.settings import Settings
 from tapeless.replay.step import Step
 from tapeless.replay.tiling import backward, flash, traces
@@ -97,7 +98,7 @@ class Trial:
         # A custom function's outputs join the graph after its last call.
         for each in (*program.results, *outputs):
             program.note_edge(each)
-        for node in backward.custom_nodes(outputs, first_node):
+        for node in custom_nodes(outputs, first_node):
             try:
                 backward.follow(node, program, is_whole=is_whole)
             except Refusal as refusal:
