@@ -122,9 +122,8 @@ class _DifferentiableAdjoint(torch.autograd.Function):
                 "Implicit gives first and second derivatives, so the second cannot have "
                 "create_graph=True. Use vhp in place of hvp, or gradient=Unroll() for higher ones."
             )
-        return adjoint_of(gradient, ctx.backward_plan, *ctx.saved_tensors), *[None] * (
-            ctx.inputs + 1
-        )
+        adjoint = adjoint_of(gradient, ctx.backward_plan, *ctx.saved_tensors)
+        return adjoint, *[None] * (ctx.inputs + 1)
 
 
 @never_compiled

@@ -44,10 +44,12 @@ class Point:
         """``J^T adjoint + slope``, which is zero for the right adjoint."""
         return (self.jacobian.jvp if self.is_transposed else self.jacobian.vjp)(adjoint) + slope
 
-    def linear_problem(self, force_of: ForceOf, drive: Tensor) -> Problem:
+    def linear_problem(
+        self, force: Callable[[Tensor], Tensor], drive: Tensor, force_of: ForceOf
+    ) -> Problem:
         """One whose force turns as this point's does, and is ``drive`` at zero."""
         gain = self.gain if self.grouping == "sample" else float(np.max(self.gain))
-        force, start = force_of(self, slice(None)), torch.zeros_like(drive)
+        start = torch.zeros_like(drive)
         problem = Problem(force, start, self.step, self.grouping, drive=drive, gain=gain)
         if not self.force.traits.takes_any_batch:
             return problem

@@ -49,6 +49,10 @@ class Problem:
     """A quicker form in half precision, for the first steps."""
     rough_tol: float = 0.0
 
+    @property
+    def is_linear(self) -> bool:
+        return self.drive is not None
+
 
 class Groups:
     """States and forces are real ``(groups, features)`` here, in float32 or wider."""

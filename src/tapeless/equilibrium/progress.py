@@ -127,9 +127,8 @@ class Progress:
         length, self.first_size = self._choose_units()
         # Errors are measured in ones, so that a shift changes nothing, or in the state's own size
         # if that is less. An adjoint has no size but its own.
-        is_linear = problem.drive is not None
-        self.unit = (0 if is_linear else groups.unit) / self._units
-        self.most_scale = groups.filled(math.inf) if is_linear else self.unit
+        self.unit = (0 if problem.is_linear else groups.unit) / self._units
+        self.most_scale = groups.filled(math.inf) if problem.is_linear else self.unit
         self._start_scale = length if start.least_scale is None else start.least_scale / self._units
         self.least_scale = _SMALLEST_ROOT * self._start_scale
         self.enough = groups.filled(0.0)
@@ -222,7 +221,7 @@ class Progress:
             state = choose(self._non_finite, torch.full_like(state, math.nan), state)
         scale = np.fmin(np.maximum(self.length, self._start_scale), self.most_scale) * self._units
         size, length = self.size * self._force_units, self.length * self._units
-        is_linear = self.groups.problem.drive is not None
+        is_linear = self.groups.problem.is_linear
         against = self.first_size * self._force_units if is_linear else np.fmax(length, scale)
         outcome = Outcome(
             state,
@@ -255,7 +254,7 @@ class Progress:
 
     def _note_doubts(self) -> None:
         # A linear problem has one root, and a dry run no values to doubt.
-        matters = self.groups.problem.drive is None and not dry_run.state.is_active
+        matters = not (self.groups.problem.is_linear or dry_run.state.is_active)
         if matters and (new := self.doubted & ~self._noted).any():
             state, force = self._before
             state = choose(new, state * column(self._units, state), self._trusted[0])

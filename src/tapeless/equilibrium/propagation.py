@@ -122,7 +122,9 @@ class Propagation(AdjointRule):
         phases = phases_of(point, slice(None))
         estimates = _Estimates(phases, self.average_last)
         keeps_estimates = self.keep_steadiest or self.average_last
-        problem = point.linear_problem(lambda *some: phases_of(*some).force, phases.drive())
+        problem = point.linear_problem(
+            phases.force, phases.drive(), lambda *some: phases_of(*some).force
+        )
         problem = replace(problem, floor=floor, watch=estimates.watch if keeps_estimates else None)
         offsets, report = solver.solve(problem)
         adjoint = phases.estimate(offsets)

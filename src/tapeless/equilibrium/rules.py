@@ -58,7 +58,8 @@ class Implicit(AdjointRule):
         def rest_of(some: Point, rows: Rows) -> Callable[[Tensor], Tensor]:
             return functools.partial(some.rest, slope=slope.value[rows])
 
-        return solver.solve(point.linear_problem(rest_of, slope.value))
+        rest = functools.partial(point.rest, slope=slope.value)
+        return solver.solve(point.linear_problem(rest, slope.value, rest_of))
 
 
 @dataclass(frozen=True)

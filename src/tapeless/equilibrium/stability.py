@@ -54,8 +54,6 @@ class Modes:
     """Whether the force stays the same along some direction, as far as the dtype can tell."""
     step: Array
     """The plain step that suits the root."""
-    shift: Array
-    """For each feature, the distance that was probed."""
 
 
 def examine(groups: Groups, root: Outcome, chosen: Array) -> Modes:
@@ -79,7 +77,7 @@ def examine(groups: Groups, root: Outcome, chosen: Array) -> Modes:
         weakest = np.where(singular > resolution, singular, 1).min(1)
         gain[unproven] = response.step[unproven] / weakest
     is_unstable, rotates, is_undamped, has_flat = flags
-    return Modes(is_unstable, rotates, is_undamped, gain, has_flat, response.step, response.shift)
+    return Modes(is_unstable, rotates, is_undamped, gain, has_flat, response.step)
 
 
 class _Response:
@@ -159,10 +157,8 @@ def _relaxed_shift(response: _Response, chosen: Array) -> tuple[Tensor, Array, A
         hopeful &= unproven & ((forecast <= _PROOF) | (taken < _LEAST_PLAIN_STEPS) | is_by_token)
         if not hopeful.any():
             break
-        vector, earlier = (
-            response(vector, length, hopeful).add_(vector),
-            np.where(hopeful, length, 1),
-        )
+        vector = response(vector, length, hopeful).add_(vector)
+        earlier = np.where(hopeful, length, 1)
         count += hopeful
     return vector, unproven, count
 

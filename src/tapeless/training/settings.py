@@ -15,7 +15,7 @@ STRATEGIES = {"invert": Invert(), "store": Store()}
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MODELS = ("reversible", "equilibrium", "ordinary")
 
-# One hard window would hold up the whole batch, for a gradient that is mostly noise.
+# One hard window would hold up the step, for a gradient that is mostly noise.
 ADJOINT_SOLVER = Anderson(tol=5e-2, max_steps=40)
 GRADIENTS = {
     "implicit": Implicit(ADJOINT_SOLVER),
